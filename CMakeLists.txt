@@ -1,7 +1,7 @@
 # Builds the kernels ahead of time, for images without a compiler and for editors. With dnc_ext
 # installed in the active Python:
 #   cmake -S . -B build && cmake --build build -j && cmake --install build
-# The flags mirror dnc_ext/ops/targets.py.
+# The flags mirror dnc_ext/ops/build/targets.py.
 cmake_minimum_required(VERSION 3.25)
 project(dnc_ext LANGUAGES CXX)
 
@@ -46,8 +46,12 @@ target_include_directories(bindings PRIVATE "${pybind11_include}")
 target_link_libraries(bindings PRIVATE Python::Module)
 target_compile_options(bindings PRIVATE -O1)
 
-function(add_kernels name pattern)
-  file(GLOB sources CONFIGURE_DEPENDS "csrc/${pattern}")
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+file(GLOB convolutions CONFIGURE_DEPENDS csrc/cuda/conv_*.cu)
+list(REMOVE_ITEM cuda_sources ${convolutions})
+
+function(add_kernels name sources)
   Python_add_library(${name} MODULE WITH_SOABI ${sources} $<TARGET_OBJECTS:bindings>)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME "${name}-${digest}")
   target_include_directories(${name} PRIVATE csrc)
@@ -67,12 +71,12 @@ foreach(isa IN LISTS DNC_ISAS)
   if(NOT isa MATCHES "^(avx512|avx2|portable)$")
     message(FATAL_ERROR "DNC_ISAS holds '${isa}'; choose from avx512, avx2, portable")
   endif()
-  add_kernels(cpu_${isa} cpu/*.cpp -ffp-contract=fast -fno-math-errno ${flags_${isa}})
+  add_kernels(cpu_${isa} "${cpu_sources}" -ffp-contract=fast -fno-math-errno ${flags_${isa}})
   target_link_libraries(cpu_${isa} PRIVATE OpenMP::OpenMP_CXX)
 endforeach()
 
 if(DNC_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "Compute capabilities, as numbers")
+  set(CMAKE_CUDA_ARCHITECTURES "75;80;90a-real" CACHE STRING "Compute capabilities, as numbers")
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "native|all")
     message(FATAL_ERROR "List CMAKE_CUDA_ARCHITECTURES as numbers, such as '80;89'")
   endif()
@@ -80,5 +84,10 @@ if(DNC_CUDA)
   list(FILTER CMAKE_CUDA_ARCHITECTURES EXCLUDE REGEX "^90")
   list(APPEND CMAKE_CUDA_ARCHITECTURES 90a-real)
   enable_language(CUDA)
-  add_kernels(cuda cuda/*.cu --expt-relaxed-constexpr)
+  add_kernels(cuda "${cuda_sources}" --expt-relaxed-constexpr)
+  list(FILTER CMAKE_CUDA_ARCHITECTURES EXCLUDE REGEX "^7")  # the convolutions need 8.0
+  foreach(source IN LISTS convolutions)
+    cmake_path(GET source STEM name)
+    add_kernels(${name} "${source}" --expt-relaxed-constexpr)
+  endforeach()
 endif()

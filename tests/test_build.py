@@ -1,9 +1,9 @@
 """The build on first use, the build ahead of time, and the wheel."""
 
-import dataclasses
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -19,7 +19,8 @@ import torch
 
 from dnc_ext import AtomConv2d
 from dnc_ext.errors import BuildError, DncWarning
-from dnc_ext.ops import build, native, targets
+from dnc_ext.ops import build, native
+from dnc_ext.ops.build import targets
 from dnc_ext.ops.status import status
 
 ROOT = Path(__file__).parents[1]
@@ -77,12 +78,6 @@ def test_a_killed_build_is_redone(fake_compiler, cache, tmp_path):
     assert not list(cache.glob("*.tmp*"))
 
 
-def test_ninja_is_found_without_an_active_venv(fake_compiler, monkeypatch):
-    fake_compiler()
-    monkeypatch.setenv("PATH", "")
-    assert build.build(native.target("cpu")).exists()
-
-
 def test_a_compile_error_is_kept_and_raised_again(fake_compiler):
     calls = fake_compiler("echo 'x.cpp:1: error: no such header'; exit 1")
     for _ in range(2):
@@ -119,16 +114,25 @@ def test_without_a_compiler_auto_warns_once_and_fused_raises(cache, monkeypatch)
         layer(x)
 
 
-def test_whatever_changes_the_library_changes_its_name(cache, monkeypatch, tmp_path):
-    headers = tmp_path / "headers"
-    headers.mkdir()
-    target = dataclasses.replace(targets.cpu_target("avx2"), include=(headers,))
-    paths = [target.path, dataclasses.replace(target, compile=(*target.compile, "-g")).path]
-    (headers / "new.h").write_text("#pragma once")
-    paths.append(target.path)
-    monkeypatch.setattr(torch, "__version__", "9.9")
-    paths.append(target.path)
-    assert len(set(paths)) == 4
+def test_only_what_a_change_reaches_is_compiled_again(fake_compiler, tmp_path):
+    calls, folder = fake_compiler(), tmp_path / "sources"
+    texts = {"a.cpp": '#include "outer.h"', "outer.h": "#include <inner.h>", "inner.h": ""}
+    folder.mkdir()
+    for name, text in (texts | {"b.cpp": "", "unused.h": ""}).items():
+        (folder / name).write_text(text)
+
+    def compiled(folder, *flags):
+        calls.write_text("")
+        sources, compiler = tuple(sorted(folder.glob("*.cpp"))), build.host_compiler()
+        build.build(build.Target("pair", sources, (*compiler, *flags), compiler, (folder,)))
+        return sorted(re.findall(r"(\w+)\.cpp|-shared", calls.read_text()))  # "" is the link
+
+    assert compiled(folder) == ["", "a", "b", "bindings"]
+    for changed, expected in ("unused.h", []), ("inner.h", ["", "a"]), ("b.cpp", ["", "b"]):
+        (folder / changed).write_text("// changed")
+        assert compiled(folder) == expected
+    assert compiled(folder, "-g") == ["", "a", "b"]
+    assert compiled(shutil.copytree(folder, tmp_path / "moved")) == []
 
 
 def test_cuda_architectures(monkeypatch):
@@ -138,7 +142,8 @@ def test_cuda_architectures(monkeypatch):
     assert targets.cuda_architectures() == ["80", "90a"]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5;9.0 8.6+PTX")
-    assert targets.cuda_architectures() == ["86", "90a"]
+    assert targets.cuda_architectures() == ["75", "86", "90a"]
+    assert targets.cuda_architectures(least=80) == ["86", "90a"]
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Ampere")
     with pytest.raises(BuildError, match="holds 'Ampere'"):
         targets.cuda_architectures()

@@ -8,7 +8,8 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dnc_ext.ops import build, conv_cpu, native, targets
+from dnc_ext.ops import build, conv_cpu, native
+from dnc_ext.ops.build import targets
 from dnc_ext.ops.conv_composed import Composed
 from dnc_ext.ops.conv_kernel import Backward, ConvShape
 

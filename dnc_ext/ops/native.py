@@ -1,8 +1,11 @@
-"""Finds each backend's library on first use, and launches its kernels by name."""
+"""Finds each library on first use, and launches its kernels by name.
+
+The libraries are "cpu", "cuda", and one for each csrc/cuda/conv_*.cu, such as "conv_tiled".
+"""
 
 import sysconfig
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -10,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dnc_ext.errors import BuildError, DncWarning, InputError, first_line
-from dnc_ext.ops import build, targets
+from dnc_ext.ops import build
+from dnc_ext.ops.build import targets
 
 Argument = Tensor | int | float | Sequence[int] | None
 
@@ -26,7 +30,7 @@ def backend(device: torch.device) -> str:
 
 
 def prebuilt_path(name: str) -> Path:
-    """Where CMake installs the library of backend `name` for these sources and this Python."""
+    """Where CMake installs library `name` for these sources and this Python."""
     stem = f"cpu_{targets.cpu_isa()}" if name == "cpu" else name
     return (
         build.PREBUILT / f"{stem}-{build.source_digest()}{sysconfig.get_config_var('EXT_SUFFIX')}"
@@ -36,13 +40,18 @@ def prebuilt_path(name: str) -> Path:
 def target(name: str) -> build.Target:
     if name == "cpu":
         return targets.cpu_target(targets.cpu_isa())
-    if name == "cuda":
-        return targets.cuda_target()
+    if name == "cuda" or name in targets.convolution_libraries().values():
+        return targets.cuda_target(name)
     raise BuildError(f"there are no kernels for '{name}' devices, only for cpu and cuda.")
 
 
+def source_hash(name: str) -> str:
+    """Changes with the source of CUDA library `name`, or a header of it. Needs no compiler."""
+    return "".join(map(build.content_digest, targets.cuda_sources(name)))
+
+
 def library(name: str) -> ModuleType:
-    """The library of backend `name`, built if need be. A failure is kept, and raised each time."""
+    """Library `name`, built if need be. A failure is kept, and raised each time."""
     if name in _failures:
         raise BuildError(_failures[name])
     if name not in _libraries:
@@ -54,6 +63,21 @@ def library(name: str) -> ModuleType:
             _failures[name] = str(error)
             raise
     return _libraries[name]
+
+
+def prepare(names: Iterable[str]) -> dict[str, str]:
+    """Builds these libraries side by side, and loads none. Returns why each one failed that did."""
+    wanted, failures = {}, {}
+    for name in names:
+        if name not in _libraries and not prebuilt_path(name).exists():
+            try:
+                wanted[name] = target(name)
+            except BuildError as error:
+                failures[name] = str(error)
+    for name, result in zip(wanted, build.build_all(list(wanted.values())), strict=True):
+        if isinstance(result, BuildError):
+            failures[name] = str(result)
+    return failures
 
 
 @torch.compiler.assume_constant_result
@@ -82,11 +106,15 @@ def launch(kernel: str, **arguments: Argument) -> None:
         names = " and ".join(sorted(map(str, devices)))
         raise InputError(f"{kernel} needs all its tensors on one device, but got {names}")
     (device,) = devices
-    _launch_on(device, kernel, arguments)
+    launch_on(device, kernel, arguments)
 
 
-def _launch_on(device: torch.device, kernel: str, arguments: dict[str, Argument]) -> None:
-    run = library(backend(device)).launch
+def launch_on(device: torch.device, kernel: str, arguments: dict[str, Argument]) -> None:
+    """As `launch`, for a kernel that takes no tensor, or that answers in one on the host."""
+    name = backend(device)
+    if name == "cuda":
+        name = targets.convolution_libraries().get(kernel, name)
+    run = library(name).launch
     if device.type == "cuda":
         with torch.cuda.device(device):
             stream = torch.cuda.current_stream()
@@ -99,12 +127,12 @@ def _check_card(device: torch.device) -> None:
     """A library that loads may still not suit the driver or the card. One launch tells."""
     if device not in _card_faults:
         try:
-            _launch_on(device, "ping", {})
+            launch_on(device, "ping", {})
             _card_faults[device] = None
         except RuntimeError as error:
             _card_faults[device] = first_line(error)
     if fault := _card_faults[device]:
         raise BuildError(
-            f"the CUDA kernels cannot run on {device} ({fault}). They need compute capability 8.0 "
+            f"the CUDA kernels cannot run on {device} ({fault}). They need compute capability 7.5 "
             "or later, and an nvcc no newer than the driver."
         )

@@ -6,7 +6,8 @@ import torch
 
 from dnc_ext import __version__
 from dnc_ext.errors import BuildError
-from dnc_ext.ops import build, native, targets
+from dnc_ext.ops import build, native
+from dnc_ext.ops.build import targets
 from dnc_ext.ops.conv_kernel import ConvShape
 from dnc_ext.ops.conv_plan import COMPOSED, fastest_plan
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from dnc_ext.ops import build, conv_cuda, native
+from dnc_ext.ops.build import targets
 
 HERE = Path(__file__).parent
 
@@ -46,6 +47,7 @@ def install(monkeypatch, card="ampere"):
     monkeypatch.setattr(native, "backend", lambda device: "cuda")
     capability = divmod(CARDS[card]["capability"], 10)
     monkeypatch.setattr(conv_cuda.card, "capability", lambda device: "{}.{}".format(*capability))
-    monkeypatch.setitem(native._libraries, "cuda", library())
-    monkeypatch.delitem(native._failures, "cuda", raising=False)
+    for name in "cuda", *targets.convolution_libraries().values():
+        monkeypatch.setitem(native._libraries, name, library())
+        monkeypatch.delitem(native._failures, name, raising=False)
     return torch.device("cpu")

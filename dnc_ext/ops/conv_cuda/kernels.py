@@ -156,7 +156,7 @@ def _launch(
     if key not in _workspace_bytes:
         answer = torch.zeros(1, dtype=torch.int64, device="cpu")
         question = {**arguments, "workspace": None, "workspace_bytes": answer}
-        native.library("cuda").launch(entry, question, 1, x.device.index or 0, 0)
+        native.launch_on(x.device, entry, question)
         _workspace_bytes[key] = int(answer)
     workspace = x.new_empty(_workspace_bytes[key], dtype=torch.uint8)
     native.launch(entry, **arguments, workspace=workspace, workspace_bytes=None)

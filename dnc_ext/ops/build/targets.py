@@ -2,13 +2,15 @@
 
 import os
 import re
-import shutil
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from dnc_ext.errors import BuildError
-from dnc_ext.ops.build import CSRC, Target, host_compiler
+from dnc_ext.ops.build import tools
+from dnc_ext.ops.build.library import Target
+from dnc_ext.ops.build.sources import CSRC
 
 ISA_FLAGS = {
     "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
@@ -24,7 +26,7 @@ def cpu_isa() -> str:
 
 
 def cpu_target(isa: str) -> Target:
-    compiler = host_compiler()
+    compiler = tools.host_compiler()
     flags = ("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp")
     math = ("-ffp-contract=fast", "-fno-math-errno")
     return Target(
@@ -35,7 +37,7 @@ def cpu_target(isa: str) -> Target:
     )
 
 
-def cuda_architectures() -> list[str]:
+def cuda_architectures(least: int = 75) -> list[str]:
     """Such as ["80", "90a"]: the visible cards, and any that TORCH_CUDA_ARCH_LIST adds."""
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     cards = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
@@ -45,29 +47,41 @@ def cuda_architectures() -> list[str]:
             raise BuildError(f"TORCH_CUDA_ARCH_LIST holds '{entry}'; write it like '8.0;9.0'.")
         numbers.add(int(match[1] + match[2]))
     # wgmma and TMA exist only in Hopper's own target, sm_90a.
-    architectures = ["90a" if n == 90 else str(n) for n in sorted(numbers) if n >= 80]
+    architectures = ["90a" if n == 90 else str(n) for n in sorted(numbers) if n >= least]
     if not architectures:
         raise BuildError(
-            "the CUDA kernels need a GPU of compute capability 8.0 or later. "
+            f"these CUDA kernels need a GPU of compute capability {least / 10} or later. "
             "To build without one, set TORCH_CUDA_ARCH_LIST."
         )
     return architectures
 
 
-def cuda_target() -> Target:
-    home = os.environ.get("CUDA_HOME")
-    folders = [Path(home) / "bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    nvcc = shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))
-    if nvcc is None:
-        raise BuildError(
-            "no CUDA compiler: nvcc was not found, and torch's wheels hold none. Install the "
-            "CUDA toolkit (12 or later), set CUDA_HOME to it, or build ahead of time with CMake."
-        )
-    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in cuda_architectures()]
-    host = ("-ccbin", host_compiler()[-1], "-Xcompiler=-fPIC,-fvisibility=hidden")
+@cache
+def convolution_libraries() -> dict[str, str]:
+    """Each CUDA convolution kernel's library, which is named after its source."""
+    return {
+        kernel: source.stem
+        for source in sorted((CSRC / "cuda").glob("conv_*.cu"))
+        for kernel in re.findall(r"^DNC_KERNEL\((\w+)\)", source.read_text("utf-8"), re.MULTILINE)
+    }
+
+
+def cuda_sources(name: str) -> tuple[Path, ...]:
+    """Each conv_*.cu is slow to compile and may never run, so it stands alone. "cuda": the rest."""
+    if name != "cuda":
+        return (CSRC / "cuda" / f"{name}.cu",)
+    return tuple(sorted(path for path in (CSRC / "cuda").glob("*.cu") if not path.match("conv_*")))
+
+
+def cuda_target(name: str = "cuda") -> Target:
+    nvcc = tools.nvcc()
+    architectures = cuda_architectures(75 if name == "cuda" else 80)
+    cards = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in architectures]
+    host = ("-ccbin", tools.host_compiler()[-1], "-Xcompiler=-fPIC,-fvisibility=hidden")
     return Target(
-        name="cuda",
-        sources=tuple(sorted((CSRC / "cuda").glob("*.cu"))),
-        compile=(nvcc, "-std=c++20", "-O3", "--expt-relaxed-constexpr", *host, *targets),
-        link=(nvcc, *host, *targets),
+        name=name,
+        sources=cuda_sources(name),
+        compile=(str(nvcc), "-std=c++20", "-O3", "--expt-relaxed-constexpr", *host, *cards),
+        # NVIDIA's wheels keep the runtime in lib/, and nvcc looks only in lib64/.
+        link=(str(nvcc), *host, *cards, f"-L{nvcc.parents[1] / 'lib'}"),
     )
