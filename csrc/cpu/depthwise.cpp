@@ -230,7 +230,7 @@ DNC_KERNEL(depthwise_forward) {
 #pragma omp for
     for (int64_t panel = 0; panel < l.panels; ++panel) l.compose(panel, false);
 
-    float* const plane = planes + omp_get_thread_num() * l.x_floats;
+    float* const plane = planes + thread_number() * l.x_floats;
     l.for_each_band(l.out.h, [&](int64_t image, int64_t top, int64_t rows, int64_t c0, bool fresh) {
       float bias[kWide];
       read_panel(p.bias ? p.bias + c0 : nullptr, l.channels - c0, bias);
@@ -259,7 +259,7 @@ DNC_KERNEL(depthwise_backward) {
 #pragma omp for
     for (int64_t panel = 0; panel < l.panels; ++panel) l.compose(panel, true);
 
-    float* const x = memory + omp_get_thread_num() * per_thread;
+    float* const x = memory + thread_number() * per_thread;
     float *const dy = x + l.x_floats, *const dk = dy + dy_floats;
     const auto fill_dy = [&](int64_t image, int64_t c0, Extent origin, Extent step, Extent size,
                              bool fresh) {

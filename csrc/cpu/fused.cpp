@@ -70,7 +70,7 @@ void forward(const ForwardParams<T>& p, int threads) {
       }
     }
 
-    T* const patch = packed + blocks * depth * kWide + omp_get_thread_num() * per_thread;
+    T* const patch = packed + blocks * depth * kWide + thread_number() * per_thread;
     T* const z = patch + p.taps * kWide;  // (tile, m, panel)
     T* const sums = z + tile * depth;     // (share, tile, panel)
 #pragma omp for schedule(dynamic)
@@ -134,7 +134,7 @@ void backward(const BackwardParams<T>& p, int threads) {
       }
     }
 
-    T* const g = packed + panels * m * n * kWide + omp_get_thread_num() * per_thread;
+    T* const g = packed + panels * m * n * kWide + thread_number() * per_thread;
     T* const patches = g + tile * m * kWide;            // (tile, taps, panel)
     T* const spread = patches + tile * p.taps * kWide;  // (taps, panel)
 #pragma omp for schedule(static, 1)

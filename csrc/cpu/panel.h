@@ -2,12 +2,11 @@
 // two vectors wide, zero-filled past the last channel.
 #pragma once
 
-#include <omp.h>
-
 #include <cstdlib>
 #include <memory>
 #include <new>
 
+#include "parallel.h"
 #include "simd.h"
 
 namespace dnc::cpu {
@@ -188,7 +187,7 @@ class AtomGradient {
         sums_(result ? new Sum[size * threads]() : nullptr) {}
 
   // The calling thread's sums, or null if the gradient is not wanted.
-  Vec<T>* mine() const { return result_ ? &sums_[size_ * omp_get_thread_num()].value : nullptr; }
+  Vec<T>* mine() const { return result_ ? &sums_[size_ * thread_number()].value : nullptr; }
 
   void finish() const {
     for (int64_t i = 0; result_ && i < size_; ++i) {

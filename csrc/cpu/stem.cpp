@@ -117,7 +117,7 @@ DNC_KERNEL(pooled_stem) {
   s.signs = signs.data();
 #pragma omp parallel for schedule(dynamic) num_threads(args.threads) firstprivate(s)
   for (int64_t image = 0; image < x.size(0); ++image)
-    s.run(image, weights + packed + omp_get_thread_num() * scratch);
+    s.run(image, weights + packed + thread_number() * scratch);
 }
 
 }  // namespace

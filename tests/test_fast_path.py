@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-from dnc_ext.layers.fusion import fuse
+from dnc_ext.layers.fast_path import FastPath
 
 
 def shaken(model):
@@ -52,14 +52,14 @@ def test_resnet_on_each_device(device, stem_trains, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = tiny_resnet().to(device)
     model.conv1.requires_grad_(stem_trains)
-    assert fuse(model).fusion.norms == 13
-    assert_same(model, fuse(model), dtype=torch.float32, tolerance=1e-4)
+    assert FastPath(model).coverage.norms == 13
+    assert_same(model, FastPath(model), dtype=torch.float32, tolerance=1e-4)
 
 
-def test_only_convolutions_and_fused_passes_remain():
+def test_only_convolutions_and_joined_passes_remain():
     model = tiny_resnet()
     model.conv1.requires_grad_(False)
-    network, x = fuse(model), torch.randn(2, 3, 32, 32)
+    network, x = FastPath(model), torch.randn(2, 3, 32, 32)
     with torch.profiler.profile() as profile:
         network(x).sum().backward()
     ran = {event.key for event in profile.key_averages()}
@@ -80,8 +80,8 @@ def test_only_convolutions_and_fused_passes_remain():
 )
 def test_other_families(build):
     model = shaken(build())
-    assert fuse(model).fusion.norms == sum(isinstance(m, nn.BatchNorm2d) for m in model.modules())
-    assert_same(model, fuse(model))
+    assert FastPath(model).coverage.norms == sum(isinstance(m, nn.BatchNorm2d) for m in model.modules())
+    assert_same(model, FastPath(model))
 
 
 def adds_to_an_alias(self, x):
@@ -117,8 +117,8 @@ def changes_the_residual_late(self, x):
 def test_unusual_forwards(body):
     model = shaken(Block(body))
     before = set(vars(model))
-    network = fuse(model)
-    assert network.fusion.norms > 0
+    network = FastPath(model)
+    assert network.coverage.norms > 0
     model.offset += 1
     assert_same(model, network, size=4)
     assert set(vars(model)) == before
@@ -127,29 +127,29 @@ def test_unusual_forwards(body):
 @pytest.mark.parametrize("name", ["", "bn1", "act1", "maxpool", "layer2", "layer2.0.conv1"])
 def test_hooks_run_even_if_added_later(name):
     model = tiny_resnet()
-    network = fuse(model)
-    assert network.fusion.norms == 13
+    network = FastPath(model)
+    assert network.coverage.norms == 13
     with model.get_submodule(name).register_forward_hook(lambda module, inputs, y: y * 2):
         assert_same(model, network)
-    assert network.fusion.norms == 13
+    assert network.coverage.norms == 13
     assert_same(model, network)
 
 
 def test_global_hooks_see_every_module():
     model, seen = tiny_resnet(), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
-        fuse(model)(torch.randn(1, 3, 32, 32))
+        FastPath(model)(torch.randn(1, 3, 32, 32))
     assert model.bn1 in seen
 
 
 def test_live_statistics_move_as_they_would():
     model = tiny_resnet()
-    network, x = fuse(model), torch.randn(4, 3, 32, 32)
+    network, x = FastPath(model), torch.randn(4, 3, 32, 32)
     network(x)
     plain = copy.deepcopy(model.train())
     torch.testing.assert_close(network(x), plain(x))
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    assert "eval mode" in network.fusion.refusal
+    assert "eval mode" in network.coverage.refusal
 
 
 def stores_its_output(self, x):
@@ -172,10 +172,10 @@ def stops_gradients(self, x):
         (torch.autocast("cpu", enabled=False)(lambda self, x: self.norm(x)), "autocast"),
     ],
 )
-def test_an_untraceable_model_runs_unfused_and_says_so(body, reason):
+def test_an_untraceable_model_runs_as_itself_and_says_so(body, reason):
     model = shaken(Block(body))
-    network = fuse(model)
-    assert network.fusion.norms == 0
-    assert reason in network.fusion.refusal
+    network = FastPath(model)
+    assert network.coverage.norms == 0
+    assert reason in network.coverage.refusal
     assert not hasattr(model, "last")
     assert_same(model, network, size=4)
