@@ -5,8 +5,8 @@ from setuptools import find_packages, setup
 setup(
     packages=[
         *find_packages(include=["dnc_ext*"]),
-        "dnc_ext.workflow.grid.shipped",
-        "dnc_ext.workflow.report.templates",
+        "dnc_ext.experiments.grid.shipped",
+        "dnc_ext.report.templates",
         "dnc_ext.csrc",
         "dnc_ext.csrc.cpu",
         "dnc_ext.csrc.cuda",
@@ -14,6 +14,6 @@ setup(
     package_dir={"dnc_ext": "dnc_ext", "dnc_ext.csrc": "csrc"},
     package_data={
         "": ["*.cpp", "*.cu", "*.cuh", "*.h", "*.json", "*.csv", "*.toml", "py.typed"],
-        "dnc_ext.workflow.report.templates": ["*.html", "*.css"],
+        "dnc_ext.report.templates": ["*.html", "*.css"],
     },
 )

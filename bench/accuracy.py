@@ -27,15 +27,15 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from dnc_ext import conform, embed, load_images, prepare
-from dnc_ext.backbones import load_backbone, preprocessing_of
-from dnc_ext.conform import neighbors
-from dnc_ext.conform.describe import describe
-from dnc_ext.conform.guard import SHARES, Guard
-from dnc_ext.conform.student import Student
 from dnc_ext.data import ImageSet, as_image_set
 from dnc_ext.fewshot.episodes import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
 from dnc_ext.files import write_atomically
+from dnc_ext.models import load_backbone, preprocessing_of
+from dnc_ext.recipes.neighbors import recipe as neighbors
+from dnc_ext.recipes.neighbors.describe import describe
+from dnc_ext.recipes.neighbors.guard import SHARES, Guard
+from dnc_ext.training.student import Student
 
 SEEDS = (0, 1, 2)
 UNLABELED = {"eurosat": 1350, "plantvillage": 1350, "caltech101": 330}

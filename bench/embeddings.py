@@ -11,9 +11,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from dnc_ext import embed, load_adapter, load_images
-from dnc_ext.backbones import load_backbone
-from dnc_ext.workflow.report.charts import styled
-from dnc_ext.workflow.report.embedding_map import choose_images, draw_map, embedding_maps
+from dnc_ext.models import load_backbone
+from dnc_ext.report.charts import styled
+from dnc_ext.report.embedding_map import choose_images, draw_map, embedding_maps
 
 
 def main(run: str, picture: str) -> None:

@@ -15,15 +15,16 @@ from unittest.mock import patch
 import numpy as np
 
 from dnc_ext import conform, prepare, save_adapter
-from dnc_ext.backbones import load_backbone
 from dnc_ext.data import split_classes
-from dnc_ext.fewshot import embed_maps, wilcoxon
+from dnc_ext.experiments.meta_job import MetaJob
+from dnc_ext.experiments.meta_training import MetaRun
+from dnc_ext.fewshot import wilcoxon
 from dnc_ext.fewshot.heads import HEADS
 from dnc_ext.files import write_atomically
-from dnc_ext.workflow.meta_job import MetaJob
-from dnc_ext.workflow.meta_training import MetaRun
-from dnc_ext.workflow.scoring import run_scoring
-from dnc_ext.workflow.scoring_job import ScoringJob
+from dnc_ext.inference import embed_maps
+from dnc_ext.models import load_backbone
+from dnc_ext.pipelines.scoring import run_scoring
+from dnc_ext.pipelines.scoring_job import ScoringJob
 
 RESNET18 = "resnet18.a1_in1k"
 SHOTS = ("1-shot", "5-shot")
@@ -79,7 +80,7 @@ def shared_maps():
 
     with (
         patch("dnc_ext.fewshot.head_evaluation.embed_maps", once),
-        patch("dnc_ext.conform.episodic.embed_maps", once),
+        patch("dnc_ext.recipes.episodic.embed_maps", once),
     ):
         yield
 

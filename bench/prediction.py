@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from dnc_ext import conform, embed, load_images, prepare
-from dnc_ext.backbones import load_backbone
 from dnc_ext.fewshot import sample_episodes
-from dnc_ext.fewshot.classifiers import fit_centroids
-from dnc_ext.fewshot.prediction import fit_calibrated
+from dnc_ext.inference.classifiers import fit_centroids
+from dnc_ext.inference.prediction import fit_calibrated
+from dnc_ext.models import load_backbone
 
 SIZE, UNLABELED, STEPS, PER_CLASS = 64, 1350, 100, 200
 SHOTS, EPISODES, BINS = (1, 5, 20), 100, 10

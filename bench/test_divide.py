@@ -8,7 +8,7 @@ from sklearn.linear_model import Lasso
 from threadpoolctl import threadpool_limits
 
 from dnc_ext import divide, lasso
-from dnc_ext.backbones import load_backbone
+from dnc_ext.models import load_backbone
 
 
 @pytest.fixture(scope="module")

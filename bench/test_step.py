@@ -5,12 +5,12 @@ import timm
 import torch
 
 from dnc_ext.adapt import prepare
-from dnc_ext.backbones import preprocessing_of
-from dnc_ext.conform.memory import reusing_memory
-from dnc_ext.conform.neighbors import Neighbors
-from dnc_ext.conform.recipe import Settings
-from dnc_ext.conform.step import Step, record_cuda_graph
-from dnc_ext.conform.student import Student
+from dnc_ext.models import preprocessing_of
+from dnc_ext.recipes.neighbors.recipe import Neighbors
+from dnc_ext.training.memory import reusing_memory
+from dnc_ext.training.recipe import Settings
+from dnc_ext.training.step import Step, record_cuda_graph
+from dnc_ext.training.student import Student
 
 IMAGES = 64  # two views of each
 

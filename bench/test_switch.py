@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dnc_ext import Adapters, prepare, save_adapter
-from dnc_ext.backbones import load_backbone
+from dnc_ext.models import load_backbone
 
 EXTRA = 8  # adapters, over which the memory of one is averaged
 

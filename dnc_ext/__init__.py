@@ -5,6 +5,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from dnc_ext import moved as moved
+
 if TYPE_CHECKING:
     from dnc_ext.adapt import Adapters as Adapters
     from dnc_ext.adapt import divide as divide
@@ -12,14 +14,14 @@ if TYPE_CHECKING:
     from dnc_ext.adapt import merge as merge
     from dnc_ext.adapt import prepare as prepare
     from dnc_ext.adapt import save_adapter as save_adapter
-    from dnc_ext.conform import conform as conform
     from dnc_ext.data import load_images as load_images
-    from dnc_ext.fewshot import embed as embed
     from dnc_ext.fewshot import evaluate as evaluate
-    from dnc_ext.fewshot import predict as predict
+    from dnc_ext.inference import embed as embed
+    from dnc_ext.inference import predict as predict
     from dnc_ext.layers import AtomConv2d as AtomConv2d
     from dnc_ext.ops.conv import atom_conv2d as atom_conv2d
     from dnc_ext.ops.lasso import lasso as lasso
+    from dnc_ext.recipes import conform as conform
 
 __version__ = "0.1.0"
 
@@ -28,15 +30,15 @@ _HOMES = {
     "Adapters": "adapt",
     "AtomConv2d": "layers",
     "atom_conv2d": "ops.conv",
-    "conform": "conform",
+    "conform": "recipes",
     "divide": "adapt",
-    "embed": "fewshot",
+    "embed": "inference",
     "evaluate": "fewshot",
     "lasso": "ops.lasso",
     "load_adapter": "adapt",
     "load_images": "data",
     "merge": "adapt",
-    "predict": "fewshot",
+    "predict": "inference",
     "prepare": "adapt",
     "save_adapter": "adapt",
 }
@@ -51,7 +53,7 @@ class _Package(ModuleType):
         return vars(self)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the subpackage `conform` would otherwise hide the function of that name.
+        # Importing the old package `conform` would otherwise hide the function of that name.
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 

@@ -7,9 +7,9 @@ import torchvision.transforms.v2.functional as tv
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-from dnc_ext.conform.augmentation import Augmentation
 from dnc_ext.ops import augment as op
 from dnc_ext.ops import native
+from dnc_ext.training.augmentation import Augmentation
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 AFFINE = op.normalising_affine(MEAN, STD)

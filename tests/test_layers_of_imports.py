@@ -5,7 +5,21 @@ from pathlib import Path
 
 import dnc_ext
 
-LAYERS = ["cli", "workflow", "conform", "fewshot", "adapt", "layers", "data", "backbones", "ops"]
+LAYERS = [
+    "cli",
+    "experiments",
+    "pipelines",
+    "report",
+    "recipes",
+    "training",
+    "fewshot",
+    "inference",
+    "adapt",
+    "layers",
+    "data",
+    "models",
+    "ops",
+]
 
 
 def imported(path):

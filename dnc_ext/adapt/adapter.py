@@ -5,7 +5,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from dnc_ext import backbones
+from dnc_ext import models
 from dnc_ext.adapt.adapter_file import (
     Adapter,
     AdapterInfo,
@@ -70,7 +70,7 @@ def save_adapter(model: nn.Module, path: StrPath) -> None:
                 else LayerEntry(kind, rank=rank)
             )
     adapter = Adapter(
-        AdapterInfo(backbones.name_of(model), origin.method, backbones.preprocessing_of(model)),
+        AdapterInfo(models.name_of(model), origin.method, models.preprocessing_of(model)),
         fingerprint={name: value for name, value in origin.fingerprint.items() if name in needed},
         layers=layers,
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
@@ -99,7 +99,7 @@ def load_adapter(model: Model, path: StrPath, *, algorithm: str = "auto") -> Mod
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in trainable)
     record_origin(model, origin)
-    backbones.record_preprocessing(model, adapter.info.preprocessing)
+    models.record_preprocessing(model, adapter.info.preprocessing)
     return model
 
 

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dnc_ext.backbones import Preprocessing
 from dnc_ext.errors import InputError
 from dnc_ext.files import write_atomically
+from dnc_ext.models import Preprocessing
 
 FORMAT = 1
 # One key for everything: safetensors writes several in random order, and equal adapters should

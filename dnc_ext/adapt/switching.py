@@ -7,7 +7,7 @@ from typing import Any, Generic
 import torch
 from torch import Tensor, nn
 
-from dnc_ext import backbones
+from dnc_ext import models
 from dnc_ext.adapt.adapter import named_tensors, rebuild_layers
 from dnc_ext.adapt.adapter_file import StrPath, read_adapter
 from dnc_ext.adapt.origin import (
@@ -19,8 +19,8 @@ from dnc_ext.adapt.origin import (
     source_fingerprint,
 )
 from dnc_ext.adapt.surgery import Model, replace_modules
-from dnc_ext.backbones import Preprocessing
 from dnc_ext.errors import InputError
+from dnc_ext.models import Preprocessing
 
 Layout = tuple[tuple[str, torch.Size], ...]
 Slots = dict[str, tuple[nn.Module, str]]  # each tensor's owner and attribute, by its name
@@ -63,7 +63,7 @@ class Adapters(Generic[Model]):
         adapted = {name: loader.load(path) for name, path in paths.items()}
         state = named_tensors(model)
         trainable = frozenset(name for name, tensor in state.items() if tensor.requires_grad)
-        source = _Variant(backbones.preprocessing_of(model), trainable)
+        source = _Variant(models.preprocessing_of(model), trainable)
         self._model = model
         self._variants: dict[str | None, _Variant] = {None: source} | adapted
         self._source_layers = {
@@ -86,7 +86,7 @@ class Adapters(Generic[Model]):
     @property
     def preprocessing(self) -> Preprocessing:
         """The `size`, `mean` and `std` of the input that the model now expects."""
-        return backbones.preprocessing_of(self._model)
+        return models.preprocessing_of(self._model)
 
     def use(self, name: str | None) -> Model:
         """Makes the model what `load_adapter` would, or with None the source, and returns it.
@@ -106,7 +106,7 @@ class Adapters(Generic[Model]):
             replace_modules(model, replacements)
             self._active, self._displaced = name, {}
             state = self._state()
-            for key, value in new.tensors(backbones.device_of(model)):
+            for key, value in new.tensors(models.device_of(model)):
                 if key in self._source_slots:
                     self._displaced[key] = state[key].clone()
                 state[key].copy_(value)
@@ -116,7 +116,7 @@ class Adapters(Generic[Model]):
             record_origin(model, new.origin)
         else:
             forget_origins(model)
-        backbones.record_preprocessing(model, new.preprocessing)
+        models.record_preprocessing(model, new.preprocessing)
         return model
 
     def _state(self) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from dnc_ext.cli import options
 from dnc_ext.cli.options import job_from
 from dnc_ext.cli.printing import print_written, say
-from dnc_ext.workflow.job import AdaptJob
+from dnc_ext.pipelines.job import AdaptJob
 
 
 @options.taking(options.OfAdaptation)
@@ -24,7 +24,7 @@ def adapt(
     """
     job = job_from(AdaptJob, locals())
     job.check()
-    from dnc_ext.workflow.adapting import run_adapting
+    from dnc_ext.pipelines.adapting import run_adapting
 
     if result := run_adapting(job, say):
         print_written(out, result, as_json)

@@ -8,9 +8,9 @@ from typer import Argument, BadParameter, Option
 
 from dnc_ext.cli.options import Algorithm, Device, Json
 from dnc_ext.cli.printing import print_json, print_text, say
-from dnc_ext.workflow.grid.job import SHIPPED, GridJob, grid_text
-from dnc_ext.workflow.job import Job
-from dnc_ext.workflow.outputs import check_writable
+from dnc_ext.experiments.grid.job import SHIPPED, GridJob, grid_text
+from dnc_ext.pipelines.job import Job
+from dnc_ext.pipelines.outputs import check_writable
 
 
 def benchmark(
@@ -44,7 +44,7 @@ def benchmark(
         raise BadParameter("a folder for the results is needed", param_hint="'--out'")
     job = GridJob(Path(grid).stem, text, data, out, tuple(dataset or ()), device, algorithm, check)
     check_writable(out)
-    from dnc_ext.workflow.grid.running import run_grid
+    from dnc_ext.experiments.grid.running import run_grid
 
     run_grid(job, say, partial(_show, as_json=as_json))
 

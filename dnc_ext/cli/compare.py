@@ -26,8 +26,8 @@ def compare(
 
     Example: dnc compare results.csv --baseline frn --candidate frn+tdm --tests 4
     """
+    from dnc_ext.experiments.pairs import read_differences
     from dnc_ext.fewshot import wilcoxon
-    from dnc_ext.workflow.pairs import read_differences
 
     differences = read_differences(table, baseline, candidate)
     found = wilcoxon(differences, tests=tests, alpha=alpha)

@@ -8,7 +8,7 @@ from typer import Option
 from dnc_ext.cli import options
 from dnc_ext.cli.options import job_from
 from dnc_ext.cli.printing import print_written, say
-from dnc_ext.workflow.applying_job import ApplyingJob
+from dnc_ext.pipelines.applying_job import ApplyingJob
 
 
 @options.taking(options.OfModel)
@@ -24,6 +24,6 @@ def embed(
     """
     job = job_from(ApplyingJob, locals())
     job.check(".npz")
-    from dnc_ext.workflow.applying import run_embedding
+    from dnc_ext.pipelines.applying import run_embedding
 
     print_written(out, run_embedding(job, say), as_json)

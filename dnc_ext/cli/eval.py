@@ -7,7 +7,7 @@ from typer import Option
 from dnc_ext.cli import options
 from dnc_ext.cli.options import job_from
 from dnc_ext.cli.printing import print_accuracies, print_json, say
-from dnc_ext.workflow.scoring_job import ScoringJob
+from dnc_ext.pipelines.scoring_job import ScoringJob
 
 
 @options.taking(options.OfModel)
@@ -41,7 +41,7 @@ def evaluate(
     """
     job = job_from(ScoringJob, locals(), shots=tuple(shots or ScoringJob.shots))
     job.check()
-    from dnc_ext.workflow.scoring import run_scoring
+    from dnc_ext.pipelines.scoring import run_scoring
 
     result = run_scoring(job, say)
     if as_json:

@@ -18,8 +18,8 @@ from dnc_ext.cli.options import (
     job_from,
 )
 from dnc_ext.cli.printing import print_written, say
-from dnc_ext.workflow.outputs import check_out
-from dnc_ext.workflow.scoring_job import ScoringJob
+from dnc_ext.pipelines.outputs import check_out
+from dnc_ext.pipelines.scoring_job import ScoringJob
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -50,6 +50,6 @@ def explain(
     job = job_from(ScoringJob, arguments, shots=(shots,))
     job.check()
     check_out(out)
-    from dnc_ext.workflow.explaining import run_explaining
+    from dnc_ext.experiments.explaining import run_explaining
 
     print_written(out, run_explaining(job, out, say), as_json)

@@ -8,7 +8,7 @@ from typer import BadParameter, Option
 from dnc_ext.cli import options
 from dnc_ext.cli.options import job_from
 from dnc_ext.cli.printing import print_written, say
-from dnc_ext.workflow.applying_job import ApplyingJob
+from dnc_ext.pipelines.applying_job import ApplyingJob
 
 OTHER_FORMATS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 
@@ -33,6 +33,6 @@ def export(
     if out.suffix.lower() in OTHER_FORMATS:
         raise BadParameter("name a .onnx file, or a folder for timm", param_hint="'--out'")
     job.check()
-    from dnc_ext.workflow.export import run_exporting
+    from dnc_ext.pipelines.exporting import run_exporting
 
     print_written(out, run_exporting(job, say), as_json)

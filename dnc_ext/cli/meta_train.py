@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Option
 from dnc_ext.cli.options import Device, Json, Size, Weights, job_from
 from dnc_ext.cli.printing import print_accuracies, print_json, say
 from dnc_ext.errors import InputError
-from dnc_ext.workflow.meta_job import MetaFiles, MetaJob
+from dnc_ext.experiments.meta_job import MetaFiles, MetaJob
 
 
 def meta_train(
@@ -70,7 +70,7 @@ def meta_train(
     job = job_from(MetaJob, arguments, split=None if split is None else _counts(split))
     job.check()
     files = MetaFiles.inside(out)
-    from dnc_ext.workflow.meta_training import run_meta_job
+    from dnc_ext.experiments.meta_training import run_meta_job
 
     result = run_meta_job(job, files, say)
     say(f"Wrote {files.model} and {files.result}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from dnc_ext.workflow.job import AdaptJob
+from dnc_ext.pipelines.job import AdaptJob
 
 T = TypeVar("T")
 

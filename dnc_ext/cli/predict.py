@@ -8,7 +8,7 @@ from typer import Option
 from dnc_ext.cli import options
 from dnc_ext.cli.options import job_from
 from dnc_ext.cli.printing import print_bytes, print_json, say
-from dnc_ext.workflow.applying_job import ApplyingJob
+from dnc_ext.pipelines.applying_job import ApplyingJob
 
 
 @options.taking(options.OfModel)
@@ -30,7 +30,7 @@ def predict(
     """
     job = job_from(ApplyingJob, locals())
     job.check(".csv")
-    from dnc_ext.workflow.applying import predictions_csv, run_predicting
+    from dnc_ext.pipelines.applying import predictions_csv, run_predicting
 
     result = run_predicting(job, say)
     if out:

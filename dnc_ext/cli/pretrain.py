@@ -7,7 +7,7 @@ from typer import Option
 
 from dnc_ext.cli.options import Data, Device, Json, Size, job_from
 from dnc_ext.cli.printing import print_json, print_text, say
-from dnc_ext.workflow.pretrain_job import PretrainJob
+from dnc_ext.experiments.pretrain_job import PretrainJob
 
 
 def pretrain(
@@ -42,7 +42,7 @@ def pretrain(
     """
     job = job_from(PretrainJob, locals())
     job.check()
-    from dnc_ext.workflow.pretraining import run_pretraining
+    from dnc_ext.experiments.pretraining import run_pretraining
 
     if (result := run_pretraining(job, say)) is None:
         return

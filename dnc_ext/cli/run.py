@@ -8,7 +8,7 @@ from typer import Argument, BadParameter, Option
 from dnc_ext.cli import options
 from dnc_ext.cli.options import job_from
 from dnc_ext.cli.printing import print_accuracies, print_json, say
-from dnc_ext.workflow.job import Job
+from dnc_ext.pipelines.job import Job
 
 
 @options.taking(options.OfAdaptation)
@@ -38,7 +38,7 @@ def run(
     """
     job = job_from(Job, locals(), unlabeled=_share(unlabeled))
     job.check()
-    from dnc_ext.workflow.running import run_job
+    from dnc_ext.pipelines.running import run_job
 
     if (result := run_job(job, say)) is None:
         return

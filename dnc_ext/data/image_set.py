@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from dnc_ext.backbones import Preprocessing
 from dnc_ext.data.dataset import DatasetSource
 from dnc_ext.data.pixel_file import PixelFile, require_disk
 from dnc_ext.data.source import Source, decoded_blocks
 from dnc_ext.errors import InputError, first_line
+from dnc_ext.models import Preprocessing
 from dnc_ext.progress import progress_bar
 
 MAX_MEMORY_BYTES = 2**27  # of one set at one size, beside a step of 3 GB; more goes to the disk

@@ -1,14 +1,14 @@
 """Few-shot evaluation: features, episodes, the linear probe, metric heads, and statistics."""
 
-from dnc_ext.fewshot.embedding import embed, embed_maps
 from dnc_ext.fewshot.episodes import Episodes, sample_episodes
 from dnc_ext.fewshot.evaluation import evaluate, probe
 from dnc_ext.fewshot.head_evaluation import evaluate_head, score_head
 from dnc_ext.fewshot.head_file import load_head, save_with_head
 from dnc_ext.fewshot.heads import CTX, DSN, FRN, Head, ProtoNet
-from dnc_ext.fewshot.prediction import Predictions, predict
 from dnc_ext.fewshot.score import Score
 from dnc_ext.fewshot.significance import wilcoxon
+from dnc_ext.inference.embedding import embed, embed_maps
+from dnc_ext.inference.prediction import Predictions, predict
 
 __all__ = [
     "CTX",

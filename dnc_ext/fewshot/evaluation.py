@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from dnc_ext.data import ImageSet, as_image_set
-from dnc_ext.fewshot.classifiers import CLASSIFIERS, check_classifier
-from dnc_ext.fewshot.embedding import embed
 from dnc_ext.fewshot.episodes import Episodes, sample_episodes
-from dnc_ext.fewshot.prediction import require_finite
 from dnc_ext.fewshot.score import Score
+from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
+from dnc_ext.inference.embedding import embed
+from dnc_ext.inference.prediction import require_finite
 
 GATHERED_VALUES = 2**22  # of the features at a time; all the queries would be 92 MB or more
 # These may be fitted in parts. The probes draw from one random stream, over all the episodes.

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from dnc_ext.backbones import evaluating
 from dnc_ext.data import ImageSet
 from dnc_ext.errors import InputError
-from dnc_ext.fewshot.embedding import embed_maps
 from dnc_ext.fewshot.episodes import Episodes
 from dnc_ext.fewshot.heads import Head
 from dnc_ext.fewshot.score import Score
+from dnc_ext.inference.embedding import embed_maps
+from dnc_ext.models import evaluating
 from dnc_ext.progress import progress_bar
 
 # Working values in a batch of episodes: enough to fill a GPU; on a CPU, few enough to stay cached.

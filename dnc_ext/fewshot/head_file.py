@@ -15,10 +15,10 @@ from torch import nn
 from dnc_ext.adapt import save_adapter
 from dnc_ext.adapt.adapter_file import MANIFEST_KEY as ADAPTER_KEY
 from dnc_ext.adapt.origin import origin_of
-from dnc_ext.backbones import architecture_of, save_weights
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.fewshot.heads import HEADS, Head
 from dnc_ext.files import write_atomically
+from dnc_ext.models import architecture_of, save_weights
 
 FORMAT = 1
 MANIFEST_KEY = "dnc_ext.head"

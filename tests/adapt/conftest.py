@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from dnc_ext.backbones import load_backbone
+from dnc_ext.models import load_backbone
 
 
 @pytest.fixture(scope="session")

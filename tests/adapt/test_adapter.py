@@ -13,8 +13,8 @@ from torch import nn
 
 from dnc_ext import divide, load_adapter, prepare, save_adapter
 from dnc_ext.adapt import AdapterInfo, adapter_info
-from dnc_ext.backbones import Preprocessing, preprocessing_of, record_preprocessing
 from dnc_ext.errors import DncError, InputError
+from dnc_ext.models import Preprocessing, preprocessing_of, record_preprocessing
 from tests.adapt.models import output, small_model, snapshot, train
 
 # Written by version 0.1.0 for small_model(), and never to be written again. Layer 3 has rebuilt

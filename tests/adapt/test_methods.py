@@ -10,8 +10,8 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
 from dnc_ext import AtomConv2d, load_adapter, merge, prepare, save_adapter
-from dnc_ext.backbones import preprocessing_of, record_preprocessing
 from dnc_ext.errors import InputError
+from dnc_ext.models import preprocessing_of, record_preprocessing
 from tests.adapt.models import METHODS, output, small_model, snapshot, train, trainable
 
 

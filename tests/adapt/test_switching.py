@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from dnc_ext import Adapters, load_adapter, merge, prepare, save_adapter
-from dnc_ext.backbones import Preprocessing, preprocessing_of, record_preprocessing
 from dnc_ext.errors import InputError
 from dnc_ext.layers.fusion import fuse
+from dnc_ext.models import Preprocessing, preprocessing_of, record_preprocessing
 from tests.adapt.models import METHODS, output, pattern, small_model, snapshot, train, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore::dnc_ext.errors.DncWarning")

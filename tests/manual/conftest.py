@@ -10,11 +10,11 @@ from timm.models.resnet import BasicBlock
 
 import dnc_ext
 from dnc_ext import fewshot
-from dnc_ext.backbones import few_shot
-from dnc_ext.conform.episodic import Curriculum
-from dnc_ext.conform.neighbors import Neighbors
-from dnc_ext.conform.recipe import Settings
-from dnc_ext.workflow.report import embedding_map
+from dnc_ext.models import few_shot
+from dnc_ext.recipes.episodic import Curriculum
+from dnc_ext.recipes.neighbors.recipe import Neighbors
+from dnc_ext.report import embedding_map
+from dnc_ext.training.recipe import Settings
 from tests.pictures import noise, save
 
 STEPS, EPISODES = 2, 4

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from dnc_ext import conform, load_adapter, load_images, prepare, save_adapter
-from dnc_ext.backbones import load_backbone, save_weights
 from dnc_ext.fewshot import FRN, save_with_head
+from dnc_ext.models import load_backbone, save_weights
 
 
 def source():

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from dnc_ext.cli import app, main
-from dnc_ext.workflow.grid.reading import read_grid
+from dnc_ext.experiments.grid.reading import read_grid
 from tests.manual.givens import GIVENS
 from tests.manual.pages import PAGES, blocks, spans
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from dnc_ext import prepare
 from dnc_ext.data import ImageSet
-from dnc_ext.workflow.report import atoms_of, report_page
+from dnc_ext.report import atoms_of, report_page
 
 # Of a real run, cut to its first layers.
 RESULT = Path(__file__).with_name("result1.json")

@@ -14,10 +14,10 @@ from sklearn.neighbors import NearestNeighbors
 
 from dnc_ext import load_images
 from dnc_ext.data import ImageSet
-from dnc_ext.workflow.report.atoms import compare_atoms
-from dnc_ext.workflow.report.charts import accuracy_chart, loss_chart
-from dnc_ext.workflow.report.embedding_map import embedding_maps
-from dnc_ext.workflow.report.neighbors import nearest, neighborhoods
+from dnc_ext.report.atoms import compare_atoms
+from dnc_ext.report.charts import accuracy_chart, loss_chart
+from dnc_ext.report.embedding_map import embedding_maps
+from dnc_ext.report.neighbors import nearest, neighborhoods
 from tests.pictures import class_folders
 from tests.report.runs import Swatches, clusters, page, result
 

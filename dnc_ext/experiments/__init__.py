@@ -1,0 +1,1 @@
+"""The research commands: grids, meta-training and pretraining."""

@@ -1,0 +1,54 @@
+"""What a grid asks of each kind of experiment."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from dnc_ext.experiments.grid.store import CellFiles
+from dnc_ext.experiments.grid.workbench import Workbench
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    # For each measure, such as "1-shot", each episode's accuracy in percent.
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    # Further columns of the tables. They must be the same on every run, so no timings.
+    facts: dict[str, float | bool | str] = field(default_factory=dict)
+    # Kept in the cell's file alone.
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell(ABC):
+    """One experiment. Its fields are the grid file's keys, and their annotations are checked.
+
+    In the tables, `dataset` makes the columns, `seed` is averaged over, and the rest make rows.
+    """
+
+    kind: ClassVar[str]
+    headline: ClassVar[tuple[str, ...]]  # settings that name a row even if no other row differs
+    conditional: ClassVar[tuple[str, ...]] = ()  # settings that are None where they do not apply
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def essential(self) -> "Cell":
+        """Without the settings that have no effect on it, so that equal work is one cell."""
+        return self
+
+    def baseline(self) -> "Cell | None":
+        """The cell to compare with, episode by episode. It joins the grid."""
+        return None
+
+    def published(self, bench: Workbench) -> dict[str, float]:
+        """The paper's figures for these settings, by the name of the measure or fact."""
+        return {}
+
+    @abstractmethod
+    def check(self, bench: Workbench) -> dict[str, str]:
+        """Refuses what it can without long work, and returns a digest of each input it reads."""
+
+    @abstractmethod
+    def run(self, bench: Workbench, files: CellFiles) -> Outcome:
+        """Does the work, or goes on from `files.checkpoint`."""

@@ -1,0 +1,78 @@
+"""The images and models that a grid's cells share."""
+
+import copy
+from dataclasses import asdict, dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from dnc_ext import models
+from dnc_ext.adapt.origin import digest
+from dnc_ext.data import ImageSet, load_images
+from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.experiments.grid.store import cell_key
+from dnc_ext.fewshot import Episodes
+from dnc_ext.pipelines.stages import check_size, draw_episodes, split_images
+
+
+@dataclass(frozen=True)
+class Backbone:
+    architecture: str  # without the tag of its weights
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Task:
+    unlabeled: ImageSet
+    labeled: ImageSet
+    episodes: dict[str, Episodes]
+
+
+class Workbench:
+    """Lists each data set once. Of what is large, it keeps only the latest of each sort."""
+
+    def __init__(
+        self, data: Path, device: torch.device, algorithm: str = "auto", progress: bool = True
+    ) -> None:
+        self.data, self.device, self.algorithm, self.progress = data, device, algorithm, progress
+        self.images = cache(self._images)
+        self.images_digest = cache(lambda dataset: self.images(dataset).digest())
+        self.backbone = cache(self._backbone)
+        self.task = lru_cache(maxsize=1)(self._task)
+        self.source = lru_cache(maxsize=1)(self._source)
+        self._loaded = lru_cache(maxsize=1)(models.load_backbone)
+
+    def model(self, name: str, weights: str | None) -> nn.Module:
+        """A fresh copy on the device."""
+        return copy.deepcopy(self._loaded(name, weights)).to(self.device)
+
+    def _backbone(self, name: str, weights: str | None, size: int | None) -> Backbone:
+        model = self._loaded(name, weights)
+        preprocessing = models.preprocessing_of(model, size)
+        check_size(model, preprocessing.size)
+        state = {key: digest(tensor) for key, tensor in model.state_dict().items()}
+        architecture = (models.architecture_of(model) or name).rpartition(":")[2].partition(".")[0]
+        return Backbone(architecture, preprocessing.size, cell_key(state | asdict(preprocessing)))
+
+    def _images(self, dataset: str) -> ImageSet:
+        layout = dataset if dataset.lower() in BENCHMARKS else None
+        return load_images(self.data / dataset, layout=layout)
+
+    # A set keeps its pixels at every size it was asked for, so each size gets sets of its own.
+    def _task(
+        self, dataset: str, share: float, per_class: int | None, episodes: int, size: int
+    ) -> Task:
+        unlabeled, labeled = split_images(self.images(dataset), share)
+        labeled = labeled.at_most(per_class)
+        unlabeled.require_room(size, "set a smaller size or unlabeled")
+        labeled.require_room(size, "set labeled_per_class, or a smaller size")
+        return Task(unlabeled, labeled, draw_episodes(labeled, episodes))
+
+    def _source(self, dataset: str, per_class: int | None, size: int) -> ImageSet:
+        images = self.images(dataset)
+        images = images.at_most(per_class or len(images))
+        images.require_room(size, "set source_per_class, or a smaller size")
+        return images

@@ -1,0 +1,62 @@
+"""A backbone by name, with its published weights or with a local file's."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dnc_ext.errors import InputError
+from dnc_ext.models.libraries import build
+from dnc_ext.models.weights import described_model, load_weights, timm_weights_in
+
+WEIGHT_SUFFIXES = {".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar"}
+
+
+def load_backbone(
+    name: str | os.PathLike[str], weights: str | os.PathLike[str] | None = None
+) -> nn.Module:
+    """The model `name`, without its classifier and in eval mode.
+
+    That is a timm name, "resnet10", "torchvision:NAME", or a transformers model's hub name or
+    folder. With `weights`, a safetensors or torch file, no weights are downloaded. `name` may
+    itself be such a file, if its metadata or a config.json beside it names the architecture, or a
+    folder in timm's form.
+    "NAME=/PATH", as `name_of` writes it, gives both; `weights` then overrides the path.
+    """
+    if weights is None:
+        name = timm_weights_in(Path(name)) or name
+    name = os.fspath(name)
+    options: dict[str, Any] = {}
+    if "=/" in name and not Path(name).exists():
+        name, _, recorded = name.partition("=/")
+        weights = weights or f"/{recorded}"
+        with suppress(InputError):  # a file need not describe itself
+            described, its_options = described_model(Path(weights))
+            options = its_options if described == name else {}
+    elif weights is None and (Path(name).is_file() or Path(name).suffix in WEIGHT_SUFFIXES):
+        weights = name
+        name, options = described_model(Path(weights))
+    model = build(name, pretrained=weights is None, **options)
+    if weights is not None:
+        load_weights(model, Path(weights), name)
+        vars(model)["_dnc_weights"] = os.fspath(Path(weights).absolute())
+    # timm's configuration would claim its default weights, and drops the hf-hub:owner/ of a name.
+    if weights is not None or ":" in name or "/" in name:
+        vars(model)["_dnc_name"] = name
+    return model.eval()
+
+
+def name_of(model: nn.Module) -> str | None:
+    """The name by which `load_backbone` gives this model's source again, if it has one."""
+    weights = getattr(model, "_dnc_weights", None)
+    return f"{architecture_of(model)}={weights}" if weights else architecture_of(model)
+
+
+def architecture_of(model: nn.Module) -> str | None:
+    """`name_of`, without the file of any local weights."""
+    config = getattr(model, "pretrained_cfg", None) or {}
+    timm_name = ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
+    given = getattr(model, "_dnc_name", None)
+    return given or timm_name or getattr(model, "name_or_path", None) or None

@@ -1,0 +1,1 @@
+"""One function for each everyday command: settings in, files out."""

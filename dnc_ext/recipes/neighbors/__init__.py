@@ -1,0 +1,1 @@
+"""The default recipe, in `recipe`, and its parts."""

@@ -1,0 +1,190 @@
+"""`conform`: checks its arguments, and trains with one of the recipes for unlabeled images."""
+
+import math
+import os
+from dataclasses import replace
+from numbers import Integral
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from dnc_ext.checkpoint_file import summary_of
+from dnc_ext.data import ImageSet, as_image_set
+from dnc_ext.errors import InputError
+from dnc_ext.models import preprocessing_of
+from dnc_ext.recipes.byol import BYOL
+from dnc_ext.recipes.distillation import DynamicDistillation
+from dnc_ext.recipes.neighbors.recipe import Neighbors
+from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
+from dnc_ext.recipes.simclr import SimCLR
+from dnc_ext.recipes.startup import Startup
+from dnc_ext.training.loop import Training, train
+from dnc_ext.training.recipe import Recipe, Settings
+from dnc_ext.training.source import Source, SourceRecipe
+from dnc_ext.training.student import Student
+
+RECIPES: dict[str, type[Recipe]] = {
+    "neighbors": Neighbors,
+    "simclr": SimCLR,
+    "byol": BYOL,
+    "startup": Startup,
+    "dynamic-distillation": DynamicDistillation,
+}
+
+
+def conform(
+    model: nn.Module,
+    images: ImageSet | Dataset,
+    recipe: str = "neighbors",
+    *,
+    steps: int | None = None,
+    size: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    flip: bool = True,
+    rotate: bool = False,
+    min_crop: float | None = None,
+    protocol: str = "paper",
+    source: ImageSet | Dataset | None = None,
+    source_classifier: nn.Linear | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    capture: bool = True,
+    progress: bool = True,
+) -> Training:
+    """Trains, in place and on its own device, whatever requires grad in `model`.
+
+    It reads no label of `images`. The recipes "startup" and "dynamic-distillation" also need
+    `source`: labeled images of the domain that the model was trained on.
+
+    `flip` and `rotate` state that a mirror, and a quarter turn, keep an image in its class.
+    `steps`, `batch_size`, `learning_rate` and `min_crop` (the smallest share of an image's area in
+    a view) default to the recipe's, and `size` to the model's. On a GPU the step is replayed as a
+    CUDA graph, unless the model has hooks or `capture` is off. After an error, such as a loss that
+    turns NaN, the model is as it was. Progress is saved to the file `checkpoint` now and then, and
+    the same call resumes from it. If torch.distributed is initialised, the ranks share each batch.
+    """
+    _check_options(recipe, steps, seed, batch_size, learning_rate, min_crop)
+    check_protocol(recipe, protocol)
+    _check_model(model)
+    kind, preprocessing = RECIPES[recipe], preprocessing_of(model, size)
+    _require_integer("size", preprocessing.size, 3)
+    images = bank_of(as_image_set(images), recipe)
+    source = _checked_source(recipe, source, source_classifier)
+    batch_size = min(batch_size or kind.batch_size, len(images))
+    min_crop = min_crop or kind.augmentation.min_crop
+    epoch = source if source and kind.epochs_of_source else images
+    saved = None if checkpoint is None else summary_of(checkpoint)
+    settings = Settings(
+        steps=steps or kind.default_steps(len(epoch), batch_size),
+        batch_size=batch_size,
+        seed=seed,
+        augmentation=replace(kind.augmentation, flip=flip, rotate=rotate, min_crop=min_crop),
+        learning_rate=learning_rate,
+        progress=progress,
+        steps_given=steps is not None,
+        protocol=protocol,
+        earlier=saved.findings if saved else {},
+    )
+
+    def on_device(images: ImageSet) -> Student:
+        pixels = images.pixels(preprocessing.size, progress=settings.progress)
+        return Student(model, pixels, preprocessing)
+
+    student, extra = on_device(images), []
+    student.unite()
+    if source:
+        labels, classes = source.require_labels(), len(source.classes)
+        extra.append(Source(on_device(source), labels, classes, source_classifier))
+    with student.modes(live_statistics=False), student.working():
+        chosen = kind(student, settings, *extra)
+    return train(recipe, chosen, checkpoint=checkpoint, capture=capture)
+
+
+def needs_source(recipe: str) -> bool:
+    """Whether the recipe also trains on labeled source images."""
+    return issubclass(_kind(recipe), SourceRecipe)
+
+
+def _kind(recipe: str) -> type[Recipe]:
+    if recipe not in RECIPES:
+        raise InputError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
+    return RECIPES[recipe]
+
+
+def _checked_source(
+    recipe: str, source: ImageSet | Dataset | None, classifier: nn.Linear | None
+) -> ImageSet | None:
+    if not needs_source(recipe):
+        if source is not None or classifier is not None:
+            raise InputError(f"the recipe {recipe} takes no source and no source_classifier")
+        return None
+    if source is None:
+        raise InputError(f"the recipe {recipe} needs source=: labeled images of the model's domain")
+    source = as_image_set(source)
+    try:
+        if len(source.require_labels().unique()) < 2:
+            raise InputError("the images are all of one class")
+    except InputError as error:
+        raise InputError(f"cannot use the source: {error}") from None
+    classes = len(source.classes)
+    if classifier is not None and not (
+        isinstance(classifier, nn.Linear) and classifier.out_features == classes
+    ):
+        raise InputError(
+            f"source_classifier must be an nn.Linear to the source's {classes} classes"
+        )
+    return source
+
+
+def check_protocol(recipe: str, protocol: str) -> None:
+    if protocol not in PROTOCOLS:
+        raise InputError(f"unknown protocol {protocol!r}; choose from {', '.join(PROTOCOLS)}")
+    if protocol != "paper" and not issubclass(_kind(recipe), PaperRecipe):
+        raise InputError(f"only simclr and byol have the protocol {protocol!r}, not {recipe}")
+
+
+def bank_of(images: ImageSet, recipe: str) -> ImageSet:
+    """The images that the recipe trains on: all, or a fixed random choice."""
+    limit = _kind(recipe).max_images
+    if len(images) < 2:
+        raise InputError(f"conform needs at least 2 images, but got {len(images)}")
+    return images.split(limit)[0] if limit and len(images) > limit else images
+
+
+def _check_options(
+    recipe: str,
+    steps: int | None,
+    seed: int,
+    batch_size: int | None,
+    learning_rate: float | None,
+    min_crop: float | None,
+) -> None:
+    _kind(recipe)
+    if steps is not None:
+        _require_integer("steps", steps, 1)
+    _require_integer("seed", seed, 0)
+    if batch_size is not None:
+        _require_integer("batch_size", batch_size, 2)
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise InputError(f"learning_rate must be a positive number, not {learning_rate}")
+    if min_crop is not None and not 0 < min_crop <= 1:
+        raise InputError(f"min_crop must be above 0 and at most 1, not {min_crop}")
+
+
+def _require_integer(name: str, value: int, least: int) -> None:
+    if not isinstance(value, Integral) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _check_model(model: nn.Module) -> None:
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not trained:
+        raise InputError("no parameter of the model requires grad; call prepare(model) first")
+    for name, parameter in trained.items():
+        if parameter.dtype != torch.float32:
+            raise InputError(
+                f"conform trains float32 weights, but {name} is {parameter.dtype}; "
+                "call model.float()"
+            )

@@ -1,0 +1,130 @@
+"""What the training loop asks of a recipe."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dnc_ext import distributed
+from dnc_ext.training.augmentation import Augmentation
+from dnc_ext.training.student import Student
+
+EPOCHS = 1000
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int
+    batch_size: int  # images
+    seed: int
+    augmentation: Augmentation
+    learning_rate: float | None = None  # the peak; None leaves it to the recipe
+    progress: bool = False  # only rank 0 ever shows it
+    steps_given: bool = True  # if not, `steps` is the recipe's default, and it may take fewer
+    protocol: str = "paper"  # whose word holds where the paper and its benchmark differ
+    earlier: dict[str, float] = field(default_factory=dict, compare=False)  # findings, on a resume
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "progress", self.progress and distributed.leads())
+
+    def generator(self, purpose: str, number: int = 0) -> np.random.Generator:
+        """A private stream that depends on nothing drawn before it, so any step can be redone."""
+        return np.random.default_rng([self.seed, number, *purpose.encode()])
+
+    def shuffled_batch(self, step: int, images: int, purpose: str = "epoch") -> Tensor:
+        """This step's share of a shuffle that is redone each epoch. A short last one is dropped."""
+        count = min(self.batch_size, images)
+        epoch, position = divmod(step, images // count)
+        return torch.tensor(_shuffle(self, purpose, epoch, images)[position * count :][:count])
+
+
+@lru_cache(maxsize=4)  # a step draws from up to two sets
+def _shuffle(settings: Settings, purpose: str, epoch: int, images: int) -> np.ndarray:
+    return settings.generator(purpose, epoch).permutation(images)
+
+
+class Recipe(ABC):
+    """Build one, and hand it to `train`. The methods that are not abstract are optional hooks."""
+
+    augmentation: ClassVar[Augmentation]
+    batch_size: ClassVar[int] = 64  # the default
+    title: ClassVar[str] = "Conforming"  # of the progress bar
+    live_statistics: ClassVar[bool] = False  # whether BatchNorm is in training mode
+    dropout: ClassVar[bool] = False  # whether the other layers are; seeded anew for each step
+    max_images: ClassVar[int | None] = None  # past this, a fixed random subset is used
+    epochs_of_source: ClassVar[bool] = False  # whether `default_steps` gets the source's count
+    learning_rate: float
+
+    def __init__(self, student: Student, settings: Settings) -> None:
+        self.student, self.settings = student, settings
+        student.unite()
+        self.heads = nn.ModuleList()  # trained, saved and undone with the model
+        self.findings: dict[str, float] = {}  # for the record of the run
+        self.notes: list[str] = []  # sentences for the user
+        # What else decides the result, such as labels, as tensors or JSON values under names for
+        # the user. A checkpoint that was made with others is refused.
+        self.inputs: dict[str, Any] = {}
+
+    @staticmethod
+    def default_steps(images: int, batch_size: int) -> int:
+        return EPOCHS * (images // batch_size)
+
+    @abstractmethod
+    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
+        """One that a CUDA graph can hold, and whose state starts as zeros."""
+
+    @abstractmethod
+    def schedule(self, step: int) -> float:
+        """The share of the learning rate that this step takes."""
+
+    @abstractmethod
+    def draw(self, step: int) -> Batch:
+        """The image of each view under "index", and whatever else the loss needs.
+
+        This runs outside the CUDA graph. Shapes are the same at every step. A recipe that
+        augments its views in several ways gives their "draws" too.
+        """
+
+    @abstractmethod
+    def loss(self, views: Tensor, batch: Batch) -> Tensor:
+        """This runs inside the CUDA graph, so it may not wait for the device."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Runs before the first step, so not after a resume from a later one."""
+
+    def after_step(self, step: int) -> bool:
+        """Runs outside the CUDA graph, once the weights have moved. True stops the training."""
+        return False
+
+    def finish(self) -> None:  # noqa: B027
+        """Runs after the last step, and may change the weights. It is redone after a resume."""
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold besides the model, `heads`, `findings` and `notes`."""
+        return {}
+
+    def restore(self, state: dict[str, Tensor]) -> None:  # noqa: B027
+        """Takes `state()` back, on the device, into a recipe built on the starting weights."""
+
+
+def cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def momentum_sgd(parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4, fused=True)
+
+
+def linear(inputs: int, outputs: int, rng: np.random.Generator) -> nn.Linear:
+    """Starts as nn.Linear does, but not from the global generator."""
+    layer = nn.Linear(inputs, outputs, device="meta").to_empty(device="cpu").requires_grad_(False)
+    for parameter in layer.parameters():
+        parameter.copy_(torch.from_numpy(rng.uniform(-1, 1, parameter.shape) / inputs**0.5))
+    return layer.requires_grad_()

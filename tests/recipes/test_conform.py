@@ -1,0 +1,487 @@
+import copy
+import dataclasses
+import functools
+import json
+import math
+import platform
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from dnc_ext import progress
+from dnc_ext.adapt import prepare
+from dnc_ext.data import load_digits, normalize
+from dnc_ext.errors import DncError, InputError
+from dnc_ext.models import preprocessing_of
+from dnc_ext.ops import native
+from dnc_ext.ops.augment import augment_reference, normalising_affine
+from dnc_ext.recipes import RECIPES, byol, conform, needs_source
+from dnc_ext.recipes.neighbors import anchors as anchoring
+from dnc_ext.recipes.neighbors import recipe as neighbors
+from dnc_ext.recipes.neighbors.anchors import Anchors
+from dnc_ext.recipes.neighbors.collage import collage
+from dnc_ext.recipes.neighbors.describe import describe, inner_layers
+from dnc_ext.recipes.neighbors.judge import Judgement
+from dnc_ext.training import memory
+from dnc_ext.training.loop import train
+from dnc_ext.training.memory import reusing_memory
+from dnc_ext.training.recipe import Settings
+from dnc_ext.training.source import Source
+from dnc_ext.training.step import Step
+from dnc_ext.training.student import Student
+
+SIZE = 8
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+@pytest.fixture(autouse=True)
+def narrow_heads(monkeypatch):
+    monkeypatch.setattr(byol, "HIDDEN", 32)
+
+
+def small_model(method="atoms"):
+    torch.manual_seed(0)
+    layers = []
+    for inputs, outputs, stride in [(3, 8, 1), (8, 8, 1), (8, 16, 2)]:
+        conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        layers += [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Dropout(), nn.AdaptiveAvgPool2d(2), nn.Flatten())
+    prepare(model, method)
+    return model
+
+
+@pytest.fixture(scope="module")
+def images():
+    return load_digits().split(40)[0]
+
+
+@functools.cache
+def source_images():
+    return load_digits().split(100)[1].at_most(3)
+
+
+def run(model, images, recipe="neighbors", **options):
+    defaults = {"steps": 4, "size": SIZE, "batch_size": 8, "progress": False}
+    if recipe in RECIPES and needs_source(recipe):
+        defaults["source"] = source_images()
+    return conform(model, images, recipe, **defaults | options)
+
+
+def make_step(model, images, recipe, steps=4):
+    kind = RECIPES[recipe]
+    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE))
+    extra = []
+    if needs_source(recipe):
+        pictures = Student(model, source_images().pixels(SIZE), student.preprocessing)
+        extra.append(Source(pictures, source_images().labels, 10))
+    with student.modes(kind.live_statistics):
+        return Step(kind(student, Settings(steps, 8, 0, kind.augmentation), *extra))
+
+
+def state(model):
+    return copy.deepcopy(model.state_dict())
+
+
+def changed(model, before):
+    return {name for name, now in model.state_dict().items() if not now.equal(before[name])}
+
+
+@each_recipe
+@pytest.mark.parametrize("method", ["atoms", "dc-9+loco", "full"])
+def test_trains_exactly_what_requires_grad(images, recipe, method):
+    model = small_model(method)
+    before = state(model)
+    run(model, images, recipe)
+    expected = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if RECIPES[recipe].live_statistics:
+        expected |= {name for name, _ in model.named_buffers()}
+    assert changed(model, before) == expected
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_rotate_turns_the_same_views_by_all_four_quarters(images):
+    seen = []
+    for rotate in False, True:
+        model = small_model()
+        model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        assert run(model, images, "simclr", steps=1, batch_size=16, rotate=rotate).rotate == rotate
+    upright, turned = (views.numpy() for views in seen if len(views) == 32)
+    quarters = [
+        [k for k in range(4) if np.array_equal(np.rot90(before, k, (1, 2)), after)]
+        for before, after in zip(upright, turned, strict=True)
+    ]
+    assert all(quarters)
+    assert {found[0] for found in quarters} == {0, 1, 2, 3}
+
+
+def test_the_loss_falls(images):
+    losses = run(small_model(), images, steps=40, batch_size=32, min_crop=0.9, flip=False).losses
+    assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 0.1
+
+
+@pytest.mark.parametrize("recipe", ["neighbors", "simclr"])
+def test_matches_a_plain_pytorch_loop(images, recipe, monkeypatch):
+    """Unfused modules, torch's augmentation, and its optimisers and schedulers, on our draws."""
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(0.5, 0))
+    model, plain = small_model(), small_model().train(recipe == "simclr")
+    plain[-3].eval()
+    source = make_step(small_model(), images, recipe, steps=10)
+    parameters = [p for p in plain.parameters() if p.requires_grad]
+    if recipe == "simclr":
+        head = source.recipe.projector
+        optimizer = torch.optim.SGD([*parameters, *head.parameters()], 0.1, 0.9, weight_decay=1e-4)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2)
+    else:
+        rate = 0.003 + 0.039 / 2  # every scale starts at 1
+        groups = [
+            {"params": [p], "lr": rate * (1.25 / 3 if p.ndim == 3 else 1) * share}
+            for layers, share in ((plain[:6], 0.3), (plain[6:], 1))
+            for p in layers.parameters()
+            if p.requires_grad
+        ]
+        anchors = source.recipe.anchors
+        collages = normalize(anchors.pixels, preprocessing_of(plain, SIZE))
+        held = plain(collages).detach()
+        variance = held[anchors.kept].var(0, correction=0)
+        floored = variance + 0.05 * variance.mean()
+        optimizer = torch.optim.Adam(groups, rate, betas=(0.9, 0.99))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: (step + 1) / 10 * min(1, (10 - step) / 4)
+        )
+        length = plain(normalize(images.pixels(SIZE), preprocessing_of(plain, SIZE))).norm(dim=1)
+    inputs = preprocessing_of(plain, SIZE)
+    affine, losses = normalising_affine(inputs.mean, inputs.std), []
+    for number in range(10):
+        batch = source.draw(number)
+        output = plain(
+            augment_reference(images.pixels(SIZE), batch["index"], batch["draws"], affine)
+        )
+        if recipe == "simclr":
+            rows, targets, temperature = head(output), torch.arange(16).roll(8), 1
+        else:
+            rows, targets, temperature = output - output.mean(0), batch["targets"], 0.2
+        logits = F.cosine_similarity(rows[:, None], rows, 2) / temperature - 1e4 * torch.eye(16)
+        losses.append(F.cross_entropy(logits, targets))
+        optimizer.zero_grad()
+        if recipe == "neighbors":
+            losses[-1] += (output.norm(dim=1) / length.mean().item()).log().square().mean()
+            drift = (plain(collages) - held)[batch["anchors"]].square().mean(0)
+            (1.25 / 2 * (drift / floored).sum() / (variance / floored).sum()).backward()
+        losses[-1].backward()
+        optimizer.step()
+        if recipe == "neighbors" or number == 4:  # an epoch is five steps
+            scheduler.step()
+    training = run(model, images, recipe, steps=10)
+    assert training.losses == pytest.approx([loss.item() for loss in losses], rel=1e-3)
+    torch.testing.assert_close(state(model), state(plain), atol=5e-4, rtol=1e-3)
+
+
+def test_descriptions_match_numpy_for_every_method(images):
+    model = small_model("norm").eval()
+    x = normalize(images.pixels(SIZE), preprocessing_of(model, SIZE))
+    with torch.no_grad():
+        maps = [model[:depth](x).numpy() for depth in (3, 6)]
+        parts = [*(m.mean((2, 3)) for m in maps), *(m.std((2, 3)) for m in maps), model(x).numpy()]
+    parts = [(p - p.mean(0)) / (p.std(0) + 0.1 * p.std(0).mean()) for p in parts]
+    inner = np.hstack([p / np.linalg.norm(p, axis=1, keepdims=True) for p in parts]) / 5**0.5
+    for method in ("atoms", "norm", "full"):
+        model = small_model(method).eval()
+        assert inner_layers(model) == [model[3], model[6]]
+        student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE))
+        np.testing.assert_allclose(describe(student).inner(), inner, atol=2e-3)
+        assert not model[6]._forward_pre_hooks
+
+
+@pytest.mark.parametrize(("far", "passes", "steps"), [(0, 2, 10), (0.5, 2, 20), (1, 6, 30)])
+def test_steps_rate_and_teacher_follow_the_judgement(images, monkeypatch, far, passes, steps):
+    seen = []
+    for name, value in ("NEAR_STEPS", 10), ("FAR_STEPS", 30), ("LEAST_STEPS_TO_REVIEW", 0):
+        monkeypatch.setattr(neighbors, name, value)
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(far, 0))
+    monkeypatch.setattr(neighbors, "describe", lambda *a: seen.append(describe(*a)) or seen[-1])
+    training = run(small_model(), images, steps=None)
+    assert len({description.output.sum().item() for description in seen}) == passes
+    assert training.steps == len(training.losses) == steps
+    assert training.learning_rate == pytest.approx(0.003 + 0.039 * far)
+    assert (training.findings["kept"], training.notes) == (1, [])
+
+
+def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))
+    rng = np.random.default_rng(99)
+    pictures = torch.from_numpy(np.stack([collage(rng, SIZE) for _ in range(50)]))
+    pictures, drifts = normalize(pictures, preprocessing_of(small_model(), SIZE)), []
+    for weight in 0, neighbors.ANCHOR_WEIGHT:
+        monkeypatch.setattr(neighbors, "ANCHOR_WEIGHT", weight)
+        model = small_model().eval()
+        before = model(pictures)
+        run(model, images, steps=30)
+        drifts.append((model(pictures) - before).norm())
+    assert drifts[1] < drifts[0] / 2
+
+
+def test_anchors_leave_out_the_collages_most_like_the_images(images):
+    model = small_model().eval()
+    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE))
+    settings = Settings(10, 8, 0, neighbors.Neighbors.augmentation)
+    targets = Anchors(student, settings, student.embed()).targets
+    anchors = Anchors(student, settings, targets[4:5])
+    assert (len(targets), len(anchors.kept)) == (50, 30)
+    assert 4 not in anchors.kept
+    assert set(torch.cat([anchors.draw(step) for step in range(99)]).tolist()) == set(
+        anchors.kept.tolist()
+    )
+
+
+def test_large_anchors_are_enlarged(images, monkeypatch):
+    monkeypatch.setattr(anchoring, "LARGEST_SIDE", SIZE // 2)
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))
+    step = make_step(small_model(), images, "neighbors")
+    assert step.recipe.anchors.pixels.shape[1:] == (SIZE // 2, SIZE // 2, 3)
+    assert step.recipe.anchors.views(torch.arange(2)).shape == (2, 3, SIZE, SIZE)
+
+
+def test_the_guard_stops_and_undoes_a_harmful_run(monkeypatch):
+    images = load_digits().split(200)[0]
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(0, 1))
+    monkeypatch.setattr(neighbors, "neighbor_loss", lambda features, _: features.var(0).sum())
+    model = small_model()
+    training = run(model, images, steps=40, learning_rate=1.0)
+    assert len(training.losses) < 40
+    assert [note.split()[0] for note in training.notes] == ["Stopped", "Kept"]
+    assert training.findings["kept"] < 1
+    assert training.findings["agreement"] >= training.findings["floor"] == 0.95
+
+
+def test_copies_neither_sway_the_judge_nor_blind_the_guard():
+    originals = load_digits().split(100)[0]
+    once, copied = (
+        make_step(small_model(), originals.subset([*range(100)] * times), "neighbors").recipe
+        for times in (1, 4)
+    )
+    assert copied.findings == pytest.approx(once.findings, abs=0.02)
+    assert copied.guard.active
+    assert copied.guard.images.max() < 100
+    (note,) = run(small_model(), originals.subset([0] * 20)).notes
+    assert "too few images" in note
+
+
+@pytest.mark.parametrize("count", [6, 16])
+def test_too_few_images_for_the_guard_are_reported(images, count):
+    (note,) = run(small_model(), images.split(count)[0]).notes
+    assert "too few images" in note
+
+
+def test_partners_are_neighbours_and_an_epoch_sees_each_image_once(images):
+    step = make_step(small_model(), images, "neighbors")
+    anchors, partners = step.draw(0)["index"].chunk(2)
+    assert len(anchors.unique()) == 8
+    assert (step.recipe.teacher.partners[anchors] == partners[:, None]).any(1).all()
+    step = make_step(small_model(), images, "simclr")
+    first, second = torch.stack([step.draw(n)["index"] for n in range(10)]).chunk(2, 1)
+    assert first.equal(second)
+    assert sorted(first[:5].flatten().tolist()) == list(range(40))
+    assert not first[:5].equal(first[5:])
+
+
+@each_recipe
+def test_the_seed_alone_decides(images, recipe):
+    models = [small_model() for _ in range(3)]
+    runs = []
+    for global_seed, (model, seed) in enumerate(zip(models, (1, 1, 2), strict=True)):
+        before = torch.manual_seed(global_seed).get_state()
+        runs.append(run(model, images, recipe, seed=seed).losses)
+        assert torch.get_rng_state().equal(before)
+    assert runs[0] == runs[1] != runs[2]
+
+
+@each_recipe
+def test_labels_change_nothing(recipe):
+    pictures = torch.randint(256, (12, 3, SIZE, SIZE), dtype=torch.uint8)
+    sets = [torch.utils.data.TensorDataset(pictures, torch.randint(3, (12,))) for _ in range(2)]
+    assert run(small_model(), sets[0], recipe) == run(small_model(), sets[1], recipe)
+
+
+@each_recipe
+@pytest.mark.parametrize("count", [2, 3, 9])
+def test_fewer_images_than_a_batch(images, recipe, count):
+    count += recipe == "startup"  # which holds one out
+    training = run(small_model(), images.split(count)[0], recipe, batch_size=64)
+    assert (training.batch_size, len(training.losses)) == (count, 4)
+
+
+def test_a_large_set_is_cut_to_the_bank(images, monkeypatch):
+    monkeypatch.setattr(neighbors.Neighbors, "max_images", 16)
+    assert run(small_model(), images).images == 16
+
+
+def test_modes_record_and_progress(images, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 0)
+    model = small_model().train()
+    model[1].eval()
+    modes = [module.training for module in model.modules()]
+    with torch.no_grad():
+        training = run(model, images, flip=False, min_crop=0.8, learning_rate=0.5, progress=True)
+    assert [module.training for module in model.modules()] == modes
+    assert preprocessing_of(model).size == SIZE
+    record = json.loads(json.dumps(dataclasses.asdict(training)))
+    expected = {"flip": False, "min_crop": 0.8, "learning_rate": 0.5, "fused_norms": 3}
+    assert record.items() >= expected.items()
+    assert f"4/4, loss {training.losses[-1]:.3f}, 0:00:00 left" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["neighbors", "simclr"])
+@pytest.mark.parametrize("where", ["loss", "last gradient"])
+def test_nan_leaves_the_model_as_it_was(images, recipe, where):
+    model, calls = small_model().train(), []
+
+    def poison(grad):
+        calls.append(grad)
+        return grad * torch.nan if len(calls) == (2 if where == "loss" else 4) else grad
+
+    model[7].bias.register_hook(poison)
+    before = state(model)
+    with pytest.raises(DncError, match=r"^[^\n]*(nan at step 3|finite at step 4)[^\n]*$"):
+        run(model, images, recipe)
+    assert not changed(model, before)
+    assert model[1].training
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": "moco"}, "unknown recipe 'moco'"),
+        ({"steps": 0}, "steps"),
+        ({"steps": 2.5}, "steps"),
+        ({"seed": -1}, "seed"),
+        ({"size": 2}, "size"),
+        ({"batch_size": 1}, "batch_size"),
+        ({"learning_rate": math.nan}, "learning_rate"),
+        ({"min_crop": 0}, "min_crop"),
+    ],
+)
+def test_bad_options(images, options, message):
+    with pytest.raises(InputError, match=message):
+        run(small_model(), images, **options)
+
+
+def test_bad_models_and_too_few_images(images):
+    with pytest.raises(InputError, match="at least 2 images"):
+        run(small_model(), images.split(1)[0])
+    with pytest.raises(InputError, match="float32"):
+        run(small_model().bfloat16(), images)
+    frozen = small_model().requires_grad_(False)
+    with pytest.raises(InputError, match="call prepare"):
+        run(frozen, images)
+    frozen.unused = nn.Parameter(torch.ones(1))
+    with pytest.raises(InputError, match="depend on no parameter"):
+        run(frozen, images)
+
+
+def test_without_our_kernels(images, monkeypatch):
+    models = small_model("norm"), small_model("norm")
+    expected = run(models[0], images).losses
+    monkeypatch.setattr(native, "available", lambda device: False)
+    monkeypatch.delattr(native, "launch")
+    assert run(models[1], images).losses == pytest.approx(expected, rel=1e-3)
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
+
+
+@needs_glibc
+def test_freed_tensors_stay_mapped_only_while_training():
+    with reusing_memory(torch.device("cpu")):
+        block = torch.ones(32 << 20)
+        held = resident_megabytes()
+        del block
+        assert resident_megabytes() > held - 32
+    assert resident_megabytes() < held - 96
+
+
+@needs_glibc
+@pytest.mark.parametrize(("limit", "kept"), [(1e9, True), (1e3, False)])
+def test_only_a_small_step_keeps_its_memory(images, monkeypatch, limit, kept):
+    tuned = []
+    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", limit)
+    monkeypatch.setattr(memory, "_tune", tuned.append)
+    run(small_model(), images, "simclr")
+    *_, before_the_steps = tuned[: -2 - kept]
+    first_step_onward = tuned[-2 - kept :]
+    assert before_the_steps == memory.RETURNING
+    assert first_step_onward == [memory.RETURNING, *[memory.KEEPING] * kept, memory.USUAL]
+
+
+def test_an_epoch_is_shuffled_once(monkeypatch):
+    settings = Settings(8, 3, seed=77, augmentation=RECIPES["simclr"].augmentation)
+    expected = [settings.generator("epoch", epoch).permutation(13)[:12] for epoch in (0, 1)]
+    calls, generator = [], Settings.generator
+    monkeypatch.setattr(Settings, "generator", lambda *key: calls.append(key) or generator(*key))
+    settings.shuffled_batch(0, 13).zero_()  # a caller may write to its batch
+    batches = [settings.shuffled_batch(step, 13) for step in range(8)]
+    assert torch.cat(batches).tolist() == np.concatenate(expected).tolist()
+    assert len(calls) == 2
+
+
+def record_eagerly(update):
+    """Like a CUDA graph, this warms up, and its replays overwrite one result."""
+    result = [update() for _ in range(3)][-1]
+    return lambda: result.copy_(update())
+
+
+@each_recipe
+def test_capturing_changes_nothing(images, recipe, monkeypatch):
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))  # with anchors
+    results = []
+    for capture in (False, True):
+        step = make_step(small_model(), images, recipe)
+        with step.student.modes(step.recipe.live_statistics):
+            if capture:
+                step.capture(record_eagerly)
+            results.append(([step(number) for number in range(4)], state(step.student.model)))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@each_recipe
+def test_a_step_never_reads_from_the_device(images, recipe, monkeypatch):
+    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))  # with anchors
+    step = make_step(small_model("norm"), images, recipe)
+    with step.student.modes(step.recipe.live_statistics), torch.profiler.profile() as profile:
+        step(0)
+    reads = [event for event in profile.events() if event.name in ("aten::item", "aten::nonzero")]
+    assert all("_fused_" in event.cpu_parent.name for event in reads)  # only on a CPU
+
+
+def test_a_step_on_each_backend(device, images):
+    steps = [make_step(small_model("norm").to(device), images, "neighbors", 2) for _ in range(2)]
+    steps[1].student.network.forward = steps[1].student.model
+    fused, plain = (train("neighbors", step.recipe, capture=False).losses for step in steps)
+    assert fused == pytest.approx(plain, rel=0.02 if device.type == "cuda" else 1e-4)
+
+
+@needs_gpu
+@each_recipe
+def test_a_cuda_graph_trains_as_eager_steps_do(images, recipe):
+    eager, graph = (
+        run(small_model().cuda(), images, recipe, steps=60, capture=capture)
+        for capture in (False, True)
+    )
+    assert (eager.captured, graph.captured, graph.precision) == (False, True, "bfloat16")
+    assert graph.losses[:10] == pytest.approx(eager.losses[:10], rel=0.02)
+    assert np.mean(graph.losses[-10:]) == pytest.approx(np.mean(eager.losses[-10:]), rel=0.05)
+
+
+@needs_gpu
+def test_hooks_rule_out_the_cuda_graph(images):
+    model, calls = small_model().cuda(), []
+    model[4].register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    assert not run(model, images).captured
+    assert sum(calls) == 4

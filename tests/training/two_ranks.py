@@ -1,0 +1,125 @@
+"""What each process of test_distributed.py does: `python -m tests.training.two_ranks OUT`."""
+
+import contextlib
+import io
+import signal
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from timm.layers import BatchNormAct2d
+from torch import nn
+
+from dnc_ext import distributed, progress
+from dnc_ext.adapt import prepare, save_adapter
+from dnc_ext.data import load_digits
+from dnc_ext.errors import InputError
+from dnc_ext.experiments.pretrain_job import PretrainJob
+from dnc_ext.experiments.pretraining import run_pretraining
+from dnc_ext.recipes import RECIPES, byol
+from dnc_ext.recipes.neighbors import recipe as neighbors
+from dnc_ext.recipes.neighbors.judge import Judgement
+from dnc_ext.training.step import Step
+from tests.pictures import class_folders
+from tests.recipes.test_conform import run, state
+
+
+def source_model():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3, 1, 1, bias=False), BatchNormAct2d(8), nn.Conv2d(8, 8, 3, 2, 1)]
+    return nn.Sequential(*layers, nn.Tanh(), nn.Flatten(), nn.BatchNorm1d(128, momentum=None))
+
+
+def model_of(rank):
+    prepare(model := source_model(), "dc-9", l1=(1e-6, 1e-4)[rank])
+    return model
+
+
+def first_step(recipe, images, batch_size):
+    """Each rank starts from a factorisation of its own."""
+    model, gradients, update = model_of(distributed.rank()), [], Step.update
+
+    def watched(step, batch):
+        loss = update(step, batch)
+        gradients.extend(parameter.grad.clone() for parameter in step.parameters)
+        return loss
+
+    with patch.object(Step, "update", watched), patch.object(byol, "HIDDEN", 32):
+        training = run(model, images, recipe, steps=1, batch_size=batch_size, learning_rate=1e-6)
+    return {"losses": training.losses, "gradients": gradients, "state": state(model)}
+
+
+def first_steps(images):
+    """Seven images do not divide by two."""
+    return {recipe: first_step(recipe, images, 7) for recipe in RECIPES}
+
+
+def interrupted_on_rank_1(images, path):
+    """Each rank has a path of its own, as on two machines."""
+    call, model = Step.__call__, model_of(distributed.rank())
+
+    def watched(step, number):
+        taken.append(number)
+        if number == 1 and distributed.rank() == 1:
+            signal.raise_signal(signal.SIGINT)
+        return call(step, number)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with patch.object(Step, "__call__", watched):
+        taken = []
+        try:
+            run(model, images, "simclr", checkpoint=path)
+        except KeyboardInterrupt:
+            taken.append("interrupted")
+        run(model, images, "simclr", checkpoint=path)
+    return {"taken": taken, "state": state(model)}
+
+
+def pretrain(folder):
+    """Each rank has a folder of its own, as on two machines."""
+    data, said = class_folders(folder / "data", classes=2, images=4), []
+    options = {"model": "conv4", "size": 32, "epochs": 2, "learning_rate": 1e-3, "device": "cpu"}
+    job = PretrainJob(data=data, out=folder / "source.safetensors", **options)
+    result = run_pretraining(job, said.append)
+    return {"loss": result and result["loss"], "spoke": bool(said), "wrote": job.out.exists()}
+
+
+def main(out):
+    images, rank, results = load_digits().split(20)[0], distributed.rank(), {}
+    results["first steps"] = first_steps(images)
+    results["resumed"] = interrupted_on_rank_1(images, out / f"checkpoint{rank}")
+    results["pretrained"] = pretrain(out / f"machine{rank}")
+
+    model, progress.LOG_INTERVAL_SECONDS = model_of(rank), 0
+    with contextlib.redirect_stderr(io.StringIO()) as shown:
+        results["ranks"] = run(model, images, "simclr", progress=True).ranks
+    results |= {"state": state(model), "shown": shown.getvalue()}
+    save_adapter(model, out / f"adapter{rank}")
+
+    with patch.object(neighbors, "judge", lambda *views: Judgement(0.5 - rank / 2, 0)):
+        results["far"] = run(model_of(rank), images).findings["far"]
+
+    sent = []
+    for steps in (1, 2):
+        with (
+            patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
+            patch.object(dist, "broadcast", wraps=dist.broadcast) as copies,
+        ):
+            run(model_of(rank), images, steps=steps)
+        sent.append([[c.args[0].numel() for c in spy.call_args_list] for spy in (sums, copies)])
+    results["sent"] = sent
+
+    results["refusals"] = []
+    for model, seed in ((model_of(0), rank), (source_model() if rank else model_of(0), 0)):
+        try:
+            run(model, images, seed=seed)
+        except InputError as error:
+            results["refusals"].append(str(error))
+    torch.save(results, out / f"results{rank}")
+
+
+if __name__ == "__main__":
+    with distributed.joined(torch.device("cpu")):
+        main(Path(sys.argv[1]))
