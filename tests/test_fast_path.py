@@ -80,7 +80,9 @@ def test_only_convolutions_and_joined_passes_remain():
 )
 def test_other_families(build):
     model = shaken(build())
-    assert FastPath(model).coverage.norms == sum(isinstance(m, nn.BatchNorm2d) for m in model.modules())
+    assert FastPath(model).coverage.norms == sum(
+        isinstance(m, nn.BatchNorm2d) for m in model.modules()
+    )
     assert_same(model, FastPath(model))
 
 

@@ -36,5 +36,6 @@ def test_links_and_anchors_resolve(page):
     assert not broken
 
 
-def test_the_readme_leads_to_every_page():
-    assert {(ROOT / page).resolve() for page in PAGES[1:]} <= dict(links("README.md")).keys()
+def test_the_contents_lead_to_every_page():
+    pages = {(ROOT / page).resolve() for page in PAGES if not page.endswith("README.md")}
+    assert pages <= dict(links("docs/README.md")).keys()
