@@ -13,14 +13,16 @@ from dnc_ext.errors import DncError, first_line
 
 TOKEN_BYTES = 4
 
+StrPath = str | os.PathLike[str]
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+
+def write_atomically(path: StrPath, content: bytes) -> None:
     with writing_atomically(path) as file:
         file.write(content)
 
 
 @contextmanager
-def writing_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def writing_atomically(path: StrPath) -> Iterator[BinaryIO]:
     """Yields a file that becomes `path` if the block ends without an error."""
     with _staged(Path(path)) as partial, _synced(partial) as file:
         yield file

@@ -11,7 +11,7 @@ from types import ModuleType
 MOVED = {
     "backbones": ["models"],
     "backbones.few_shot": ["models.few_shot"],
-    "backbones.preprocessing": ["models.preprocessing"],
+    "backbones.preprocessing": ["models.input_spec", "models"],
     "conform": ["recipes", "training"],
     "conform.loop": ["training.loop"],
     "conform.recipe": ["training.recipe"],

@@ -5,29 +5,17 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from dnc_ext import models
-from dnc_ext.adapt.adapter_file import (
-    Adapter,
-    AdapterInfo,
-    LayerEntry,
-    StrPath,
-    read_adapter,
-    write_adapter,
-)
+from dnc_ext import archive, models
+from dnc_ext.adapt.adapter_file import Adapter, AdapterInfo, LayerEntry, read_adapter
 from dnc_ext.adapt.dictionary import orthonormal_codes
 from dnc_ext.adapt.division import kernel_rows
-from dnc_ext.adapt.origin import (
-    ClosedForm,
-    Origin,
-    digest,
-    origin_of,
-    record_origin,
-    source_fingerprint,
-)
+from dnc_ext.adapt.origin import digest, origin_of, source_fingerprint
 from dnc_ext.adapt.surgery import Model, replace_modules
 from dnc_ext.errors import InputError, first_line
+from dnc_ext.files import StrPath
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import UPDATES
+from dnc_ext.models.info import ClosedForm, Origin, note
 
 
 def save_adapter(model: nn.Module, path: StrPath) -> None:
@@ -36,6 +24,10 @@ def save_adapter(model: nn.Module, path: StrPath) -> None:
     That is every buffer, and every parameter that trains or has changed since `prepare` or
     `divide`. Coefficients are left out when they can be rebuilt from the source kernels.
     """
+    archive.write(path, adapter_of(model).as_part())
+
+
+def adapter_of(model: nn.Module) -> Adapter:
     origin = _origin_to_save(model)
     state = named_tensors(model)
     parameters = {name: value for name, value in state.items() if isinstance(value, nn.Parameter)}
@@ -69,15 +61,14 @@ def save_adapter(model: nn.Module, path: StrPath) -> None:
                 if name in layers
                 else LayerEntry(kind, rank=rank)
             )
-    adapter = Adapter(
-        AdapterInfo(models.name_of(model), origin.method, models.preprocessing_of(model)),
+    return Adapter(
+        AdapterInfo(models.name_of(model), origin.method, models.input_spec_of(model)),
         fingerprint={name: value for name, value in origin.fingerprint.items() if name in needed},
         layers=layers,
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
         tensors=tensors,
         source_atoms={name: form.atoms for name, form in closed_forms.items()},
     )
-    write_adapter(adapter, path)
 
 
 def load_adapter(model: Model, path: StrPath, *, algorithm: str = "auto") -> Model:
@@ -98,8 +89,7 @@ def load_adapter(model: Model, path: StrPath, *, algorithm: str = "auto") -> Mod
     trainable = {state[name] for name in adapter.trainable}
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in trainable)
-    record_origin(model, origin)
-    models.record_preprocessing(model, adapter.info.preprocessing)
+    note(model, origin=origin, input_spec=adapter.info.preprocessing)
     return model
 
 

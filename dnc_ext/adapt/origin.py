@@ -1,46 +1,22 @@
 """What a prepared model remembers of the weights it started from, for its adapter file."""
 
 import hashlib
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
-
-ATTRIBUTE = "_dnc_origin"
-
-
-@dataclass(frozen=True)
-class ClosedForm:
-    """Coefficients that follow from the source kernel as soft(K·atomsᵀ, l1)."""
-
-    atoms: Tensor  # (m, kh·kw) on the CPU, as they were before any training
-    l1: float
-    digest: str  # of the coefficients, to notice if they change; never written to a file
-
-
-@dataclass
-class Origin:
-    """Kept as an attribute of the model, so that copies and pickles carry it along."""
-
-    method: str | None  # None after `divide` alone
-    fingerprint: dict[str, str]  # each source parameter's digest, by name
-    layers: dict[str, ClosedForm | None] = field(default_factory=dict)  # the divided ones
+from dnc_ext.models.info import ClosedForm as ClosedForm  # pickles of version 0.1 look here
+from dnc_ext.models.info import Origin, info_of, note
 
 
 def origin_of(model: nn.Module) -> Origin | None:
-    return vars(model).get(ATTRIBUTE)  # not getattr: torch.compile's wrapper forwards that
+    return info_of(model).origin
 
 
-def record_origin(model: nn.Module, origin: Origin) -> None:
-    vars(model)[ATTRIBUTE] = origin
-
-
-def forget_origins(model: nn.Module) -> None:
-    for module in model.modules():
-        vars(module).pop(ATTRIBUTE, None)
+def record_origin(model: nn.Module, origin: Origin | None) -> None:
+    note(model, origin=origin)
 
 
 def source_fingerprint(model: nn.Module) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from dnc_ext.adapt.origin import forget_origins
+from dnc_ext.adapt.origin import origin_of, record_origin
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 
@@ -26,7 +26,8 @@ def merge(model: Model) -> Model:
     replace_modules(model, {layer: layer.fold() for layer in updated})
     layers = [module for module in model.modules() if isinstance(module, AtomConv2d)]
     replace_modules(model, {layer: layer.to_conv() for layer in layers})
-    forget_origins(model)
+    for module in filter(origin_of, model.modules()):
+        record_origin(module, None)
     return model
 
 

@@ -9,18 +9,13 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.adapt.adapter import named_tensors, rebuild_layers
-from dnc_ext.adapt.adapter_file import StrPath, read_adapter
-from dnc_ext.adapt.origin import (
-    ClosedForm,
-    Origin,
-    forget_origins,
-    origin_of,
-    record_origin,
-    source_fingerprint,
-)
+from dnc_ext.adapt.adapter_file import read_adapter
+from dnc_ext.adapt.origin import origin_of, source_fingerprint
 from dnc_ext.adapt.surgery import Model, replace_modules
 from dnc_ext.errors import InputError
-from dnc_ext.models import Preprocessing
+from dnc_ext.files import StrPath
+from dnc_ext.models import InputSpec
+from dnc_ext.models.info import ClosedForm, Origin, note
 
 Layout = tuple[tuple[str, torch.Size], ...]
 Slots = dict[str, tuple[nn.Module, str]]  # each tensor's owner and attribute, by its name
@@ -30,7 +25,7 @@ Slots = dict[str, tuple[nn.Module, str]]  # each tensor's owner and attribute, b
 class _Variant:
     """How the model is with one adapter, or with none."""
 
-    preprocessing: Preprocessing
+    input_spec: InputSpec
     trainable: frozenset[str]
     origin: Origin | None = None
     layers: dict[str, nn.Module] = field(default_factory=dict)  # in place of the source's
@@ -63,7 +58,7 @@ class Adapters(Generic[Model]):
         adapted = {name: loader.load(path) for name, path in paths.items()}
         state = named_tensors(model)
         trainable = frozenset(name for name, tensor in state.items() if tensor.requires_grad)
-        source = _Variant(models.preprocessing_of(model), trainable)
+        source = _Variant(models.input_spec_of(model), trainable)
         self._model = model
         self._variants: dict[str | None, _Variant] = {None: source} | adapted
         self._source_layers = {
@@ -84,9 +79,9 @@ class Adapters(Generic[Model]):
         return self._active
 
     @property
-    def preprocessing(self) -> Preprocessing:
+    def preprocessing(self) -> InputSpec:
         """The `size`, `mean` and `std` of the input that the model now expects."""
-        return models.preprocessing_of(self._model)
+        return models.input_spec_of(self._model)
 
     def use(self, name: str | None) -> Model:
         """Makes the model what `load_adapter` would, or with None the source, and returns it.
@@ -112,11 +107,7 @@ class Adapters(Generic[Model]):
                 state[key].copy_(value)
             for key, tensor in state.items():
                 tensor.requires_grad_(key in new.trainable)
-        if new.origin:
-            record_origin(model, new.origin)
-        else:
-            forget_origins(model)
-        models.record_preprocessing(model, new.preprocessing)
+        note(model, origin=new.origin, input_spec=new.input_spec)
         return model
 
     def _state(self) -> dict[str, Tensor]:

@@ -4,5 +4,14 @@ from dnc_ext.data.class_split import split_classes
 from dnc_ext.data.digits import load_digits
 from dnc_ext.data.image_set import ImageSet, as_image_set, normalize
 from dnc_ext.data.loading import load_images
+from dnc_ext.data.pixel_store import PixelStore
 
-__all__ = ["ImageSet", "as_image_set", "load_digits", "load_images", "normalize", "split_classes"]
+__all__ = [
+    "ImageSet",
+    "PixelStore",
+    "as_image_set",
+    "load_digits",
+    "load_images",
+    "normalize",
+    "split_classes",
+]

@@ -5,21 +5,24 @@ import json
 import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import chain, islice
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from dnc_ext.data.dataset import DatasetSource
-from dnc_ext.data.pixel_file import PixelFile, require_disk
-from dnc_ext.data.source import Source, decoded_blocks
+from dnc_ext.data.pixel_store import PixelStore, require_disk
+from dnc_ext.data.source import Source, decoded_blocks, read
 from dnc_ext.errors import InputError, first_line
-from dnc_ext.models import Preprocessing
+from dnc_ext.models import InputSpec, input_spec_of
+from dnc_ext.models.input_spec import IMAGENET
 from dnc_ext.progress import progress_bar
 
 MAX_MEMORY_BYTES = 2**27  # of one set at one size, beside a step of 3 GB; more goes to the disk
@@ -42,7 +45,7 @@ class ImageSet:
         self._indices = list(range(len(source.names)) if indices is None else indices)
         self._labeled = labeled
         self._last_fifth = last_fifth  # whether a split of 0.2 takes the shuffle's end
-        self._decoded: dict[int, Tensor | PixelFile] = {}
+        self._stores: dict[InputSpec, PixelStore] = {}
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -126,51 +129,62 @@ class ImageSet:
         labels = None if self.labels is None else self.labels.tolist()
         return hashlib.sha256(json.dumps([self.names, labels, lengths]).encode()).hexdigest()[:16]
 
-    def require_room(self, size: int, remedy: str = "use a smaller size or fewer images") -> None:
+    def input_spec(self, model: nn.Module, size: int | None = None) -> InputSpec:
+        """How `model` takes these images."""
+        return input_spec_of(model, size)
+
+    def require_room(
+        self, spec: InputSpec | int, remedy: str = "use a smaller size or fewer images"
+    ) -> None:
         """Refuses a size at which the decoded images would fit neither in memory nor on disk."""
-        if size not in self._decoded and self._is_large(size):
-            require_disk(self._bytes(size), f"{len(self):,} images at size {size}", remedy)
+        spec = _for_decoding(spec)
+        if spec not in self._stores and (needed := self._like(spec).nbytes) > MAX_MEMORY_BYTES:
+            require_disk(needed, f"{len(self):,} images at size {spec.size}", remedy)
 
-    def pixels(self, size: int, *, progress: bool = True) -> Tensor | PixelFile:
-        """(N, size, size, 3) uint8 on the CPU. The set keeps the result: do not write to it.
+    def store(self, spec: InputSpec | int, *, progress: bool = True) -> PixelStore:
+        """The decoded images, in memory or in a file. The set keeps them: do not write to them."""
+        if (spec := _for_decoding(spec)) not in self._stores:
+            self.require_room(spec)
+            like = self._like(spec)
+            with closing(self._blocks(spec, progress)) as blocks:
+                self._stores[spec] = PixelStore.filled(like, blocks, like.nbytes > MAX_MEMORY_BYTES)
+        return self._stores[spec]
 
-        A large set's lie in a file. Indexing or splitting either kind gives tensors.
-        """
-        if size not in self._decoded:
-            self.require_room(size)
-            keep = PixelFile if self._is_large(size) else _in_memory
-            with closing(self._blocks(size, progress)) as blocks:
-                self._decoded[size] = keep((len(self), size, size, 3), blocks)
-        return self._decoded[size]
+    def pixels(self, spec: InputSpec | int, *, progress: bool = True) -> Any:
+        """All of `store` as one tensor (N, size, size, C)."""
+        store = self.store(spec, progress=progress)
+        return store if store.resident is None else store.resident
 
-    def batches(self, size: int, count: int, *, progress: bool = True) -> Iterator[Tensor]:
-        """`pixels(size).split(count)`, for one pass: a large set is decoded as it is read."""
-        if size in self._decoded or not self._is_large(size):
-            return iter(self.pixels(size, progress=progress).split(count))
-        images = chain.from_iterable(self._blocks(size, progress=False))
+    def read(self, position: int, spec: InputSpec | int) -> np.ndarray:
+        """One image (size, size, C), which the set does not keep."""
+        return read(self._source, self._indices[position], _for_decoding(spec))
+
+    def batches(self, spec: InputSpec, count: int, *, progress: bool = True) -> Iterator[Tensor]:
+        """`store(spec).split(count)`, for one pass: a large set is decoded as it is read."""
+        spec = _for_decoding(spec)
+        if spec in self._stores or self._like(spec).nbytes <= MAX_MEMORY_BYTES:
+            return self.store(spec, progress=progress).split(count)
+        images = chain.from_iterable(self._blocks(spec, progress=False))
         starts = range(0, len(self), count)
         return (torch.from_numpy(np.stack(list(islice(images, count)))) for _ in starts)
 
-    def _is_large(self, size: int) -> bool:
-        return self._bytes(size) > MAX_MEMORY_BYTES
+    def _like(self, spec: InputSpec) -> Tensor:
+        shape = len(self), spec.size, spec.size, spec.channels
+        return torch.empty(shape, dtype=torch.uint8, device="meta")
 
-    def _bytes(self, size: int) -> int:
-        if size > MAX_SIZE:
-            raise InputError(f"size {size} is past the limit of {MAX_SIZE} pixels a side")
-        return len(self) * size * size * 3
-
-    def _blocks(self, size: int, progress: bool) -> Generator[np.ndarray, None, None]:
+    def _blocks(self, spec: InputSpec, progress: bool) -> Generator[np.ndarray, None, None]:
         with progress_bar("Decoding", len(self), progress) as advance:
-            for block in decoded_blocks(self._source, self._indices, size):
+            for block in decoded_blocks(self._source, self._indices, spec):
                 yield block
                 advance(len(block))
 
 
-def _in_memory(shape: Sequence[int], blocks: Iterator[np.ndarray]) -> Tensor:
-    pixels = np.empty(shape, np.uint8)
-    for row, image in enumerate(chain.from_iterable(blocks)):
-        pixels[row] = image
-    return torch.from_numpy(pixels)
+def _for_decoding(spec: InputSpec | int) -> InputSpec:
+    """Without the normalisation, so that models which differ only in that share their pixels."""
+    spec = replace(IMAGENET, size=spec if isinstance(spec, int) else spec.size)
+    if spec.size > MAX_SIZE:
+        raise InputError(f"size {spec.size} is past the limit of {MAX_SIZE} pixels a side")
+    return spec
 
 
 def _count(amount: float, total: int) -> int:
@@ -189,11 +203,6 @@ def as_image_set(images: ImageSet | Dataset) -> ImageSet:
     return images if isinstance(images, ImageSet) else ImageSet(DatasetSource(images))
 
 
-def normalize(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """(N, H, W, 3) uint8 → (N, 3, H, W) float32, channels last, on the same device."""
-    width = pixels.shape[2]
-    # Whole rows at a time: torch does not vectorise over a last dimension of three.
-    mean = torch.tensor(preprocessing.mean * width, device=pixels.device)
-    std = torch.tensor(preprocessing.std * width, device=pixels.device)
-    rows = pixels.flatten(2).float().sub_(255 * mean).div_(255 * std)
-    return rows.unflatten(2, (width, 3)).permute(0, 3, 1, 2)
+def normalize(pixels: Tensor, preprocessing: InputSpec) -> Tensor:
+    """`InputSpec.normalize`, by its name in version 0.1."""
+    return preprocessing.normalize(pixels)

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from dnc_ext.data.pictures import resized
+from dnc_ext.models import InputSpec
 
 MAX_IMAGES = 1_500_000  # room for ImageNet
 BLOCK_IMAGES, BLOCK_PIXELS = 16, 2**20  # the most that a thread takes at a time
@@ -27,16 +28,20 @@ class Source(Protocol):
         """The classes and each image's position among them, or why there are none."""
 
 
-def decoded_blocks(source: Source, indices: Sequence[int], size: int) -> Iterator[np.ndarray]:
+def read(source: Source, index: int, spec: InputSpec) -> np.ndarray:
+    return np.asarray(resized(source.picture(index, spec.size), spec.size))
+
+
+def decoded_blocks(source: Source, indices: Sequence[int], spec: InputSpec) -> Iterator[np.ndarray]:
     """(a few, size, size, 3) uint8 at a time, never far ahead of the reader.
 
     They come in order, so the same bad file is named each time.
     """
 
     def decode(block: Sequence[int]) -> np.ndarray:
-        return np.stack([np.asarray(resized(source.picture(i, size), size)) for i in block])
+        return np.stack([read(source, index, spec) for index in block])
 
-    count = max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // size**2))
+    count = max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
     threads = min(torch.get_num_threads(), source.max_threads)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[np.ndarray]] = deque()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from dnc_ext import models
-from dnc_ext.data import ImageSet, as_image_set, normalize
+from dnc_ext.data import ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.layers.fusion import fuse
 from dnc_ext.models.maps import FeatureMaps, require_maps
@@ -76,7 +76,7 @@ def embed_maps(
 @torch.no_grad()
 def map_shape(model: nn.Module, size: int | None = None, *, images: int = 1) -> torch.Size:
     """(d, h, w). Refuses a model without maps, and more `images` than there is room for."""
-    size = models.preprocessing_of(model, size).size
+    size = models.input_spec_of(model, size).size
     blank = torch.zeros(1, 3, size, size, device=models.device_of(model), dtype=_dtype(model))
     with models.evaluating(model), models.trying_size(size):
         shape = require_maps(FeatureMaps(model)(blank)).shape[1:]
@@ -96,17 +96,17 @@ def _batches(
     model: nn.Module, images: ImageSet, size: int | None, batch_size: int | None, progress: bool
 ) -> Iterator[Tensor]:
     """The images as the model takes them."""
-    preprocessing = models.preprocessing_of(model, size)
+    spec = images.input_spec(model, size)
     device = models.device_of(model)
     if batch_size is None:
         budget = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
-        batch_size = max(1, budget // preprocessing.size**2)
+        batch_size = max(1, budget // spec.size**2)
     elif batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
-    batches = images.batches(preprocessing.size, batch_size, progress=progress)
+    batches = images.batches(spec, batch_size, progress=progress)
     with progress_bar("Embedding", len(images), progress) as advance:
         for batch in batches:
-            yield normalize(batch.to(device), preprocessing).to(_dtype(model))
+            yield spec.normalize(batch.to(device)).to(_dtype(model))
             advance(len(batch))
 
 

@@ -1,23 +1,43 @@
 """Backbones: loading one by name or from a file, what it expects as input, and calling it."""
 
+from torch import nn
+
 from dnc_ext.models.calling import device_of, evaluating, features, trying_size
+from dnc_ext.models.info import (
+    architecture_of,
+    info_of,
+    input_spec_of,
+    name_of,
+    record_input_spec,
+    unwrapped,
+)
+from dnc_ext.models.input_spec import InputSpec
 from dnc_ext.models.libraries import build, resnet10
-from dnc_ext.models.loading import architecture_of, load_backbone, name_of
-from dnc_ext.models.preprocessing import Preprocessing, preprocessing_of, record_preprocessing
+from dnc_ext.models.loading import load_backbone
 from dnc_ext.models.weights import save_weights
 
+# Their names in version 0.1.
+Preprocessing, preprocessing_of = InputSpec, input_spec_of
+
+
+def record_preprocessing(model: nn.Module, preprocessing: InputSpec) -> None:
+    record_input_spec(model, preprocessing)
+
+
 __all__ = [
-    "Preprocessing",
+    "InputSpec",
     "architecture_of",
     "build",
     "device_of",
     "evaluating",
     "features",
+    "info_of",
+    "input_spec_of",
     "load_backbone",
     "name_of",
-    "preprocessing_of",
-    "record_preprocessing",
+    "record_input_spec",
     "resnet10",
     "save_weights",
     "trying_size",
+    "unwrapped",
 ]

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dnc_ext.models.preprocessing import IMAGENET, record_preprocessing
+from dnc_ext.models.info import note
+from dnc_ext.models.input_spec import IMAGENET
 
 SIZE = 84
 SLOPE = 0.1
@@ -21,7 +22,7 @@ class _Stack(nn.Sequential):
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out")
-        record_preprocessing(self, replace(IMAGENET, size=SIZE))
+        note(self, input_spec=replace(IMAGENET, size=SIZE))
 
     def forward_features(self, x: Tensor) -> Tensor:
         return self(x)

@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.models.few_shot import FEW_SHOT
+from dnc_ext.models.info import info_of, note
 
 RESNET10_LAYERS = (1, 1, 1, 1)
 
@@ -21,19 +22,13 @@ RESNET10_LAYERS = (1, 1, 1, 1)
 def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
     """With its published weights, or freshly initialised. The options are timm's."""
     try:
-        if name == "resnet10":
+        if name in UNPUBLISHED:
             if pretrained:
+                job = "pretrain" if name == "resnet10" else "meta-train"
                 raise InputError(
-                    "resnet10 has no published weights; give the file that `dnc pretrain` wrote"
+                    f"{name} has no published weights; give the file that `dnc {job}` wrote"
                 )
-            return resnet10()
-        if name in FEW_SHOT:
-            if pretrained:
-                raise InputError(
-                    f"{name} has no published weights; give the file that `dnc meta-train` wrote"
-                )
-            model = FEW_SHOT[name]()
-            vars(model)["_dnc_name"] = name
+            note(model := UNPUBLISHED[name](), name=name)
             return model
         if name.startswith("torchvision:"):
             return _from_torchvision(name, pretrained)
@@ -58,13 +53,16 @@ def resnet10() -> nn.Module:
     return model
 
 
+UNPUBLISHED: dict[str, Callable[[], nn.Module]] = {"resnet10": resnet10, **FEW_SHOT}
+
+
 def _from_timm(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Module:
     import timm
 
     if ":" not in name:
-        _require_known(name, [*timm.list_pretrained(), *timm.list_models(), "resnet10", *FEW_SHOT])
+        _require_known(name, [*timm.list_pretrained(), *timm.list_models(), *UNPUBLISHED])
     model = timm.create_model(name, pretrained=pretrained, **{**options, "num_classes": 0})
-    vars(model)["_dnc_timm_options"] = options
+    note(model, timm_options=options)
     return model
 
 
@@ -77,7 +75,7 @@ def timm_arguments(model: nn.Module) -> tuple[str, dict[str, Any]]:
         return "resnet18", {"layers": RESNET10_LAYERS}
     if ":" in architecture or not timm.is_model(architecture):
         raise InputError("it is not one of timm's architectures")
-    options = getattr(model, "_dnc_timm_options", {})
+    options = info_of(model).timm_options
     return architecture, {key: options[key] for key in options if key != "pretrained_cfg_overlay"}
 
 

@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from dnc_ext.errors import InputError
+from dnc_ext.files import StrPath
+from dnc_ext.models.info import note
 from dnc_ext.models.libraries import build
 from dnc_ext.models.weights import described_model, load_weights, timm_weights_in
 
 WEIGHT_SUFFIXES = {".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar"}
 
 
-def load_backbone(
-    name: str | os.PathLike[str], weights: str | os.PathLike[str] | None = None
-) -> nn.Module:
+def load_backbone(name: StrPath, weights: StrPath | None = None) -> nn.Module:
     """The model `name`, without its classifier and in eval mode.
 
     That is a timm name, "resnet10", "torchvision:NAME", or a transformers model's hub name or
@@ -41,22 +41,8 @@ def load_backbone(
     model = build(name, pretrained=weights is None, **options)
     if weights is not None:
         load_weights(model, Path(weights), name)
-        vars(model)["_dnc_weights"] = os.fspath(Path(weights).absolute())
+        note(model, weights=os.fspath(Path(weights).absolute()))
     # timm's configuration would claim its default weights, and drops the hf-hub:owner/ of a name.
     if weights is not None or ":" in name or "/" in name:
-        vars(model)["_dnc_name"] = name
+        note(model, name=name)
     return model.eval()
-
-
-def name_of(model: nn.Module) -> str | None:
-    """The name by which `load_backbone` gives this model's source again, if it has one."""
-    weights = getattr(model, "_dnc_weights", None)
-    return f"{architecture_of(model)}={weights}" if weights else architecture_of(model)
-
-
-def architecture_of(model: nn.Module) -> str | None:
-    """`name_of`, without the file of any local weights."""
-    config = getattr(model, "pretrained_cfg", None) or {}
-    timm_name = ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
-    given = getattr(model, "_dnc_name", None)
-    return given or timm_name or getattr(model, "name_or_path", None) or None

@@ -1,35 +1,30 @@
 """Local weights files. Nothing in them is ever run: torch's are read with `weights_only`."""
 
 import json
-import os
 import pickle
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from dnc_ext import archive
 from dnc_ext.errors import InputError, first_line
-from dnc_ext.files import write_atomically
-from dnc_ext.models.preprocessing import Preprocessing, preprocessing_of, record_preprocessing
+from dnc_ext.files import StrPath
+from dnc_ext.models.info import input_spec_of, note, unwrapped
+from dnc_ext.models.input_spec import InputSpec
 
 FORMAT = 1
-MANIFEST_KEY = "dnc_ext.weights"
-ADAPTER_KEY = "dnc_ext.adapter"
 
 
-def save_weights(model: nn.Module, name: str, path: str | os.PathLike[str]) -> None:
-    """Writes a safetensors file that also says its architecture `name`, and its preprocessing."""
-    manifest = {"format": FORMAT, "preprocessing": asdict(preprocessing_of(model))}
-    tensors = {
-        key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, value in model.state_dict().items()
-    }
-    write_atomically(path, save(tensors, {"model": name, MANIFEST_KEY: json.dumps(manifest)}))
+def save_weights(model: nn.Module, name: str, path: StrPath, *beside: archive.Part) -> None:
+    """Writes a safetensors file that also says its architecture `name`, and the model's input."""
+    manifest = {"format": FORMAT, "preprocessing": input_spec_of(model).as_json()}
+    weights = archive.Part("weights", manifest, unwrapped(model).state_dict())
+    archive.write(path, weights, *beside, model=name)
 
 
 def timm_weights_in(folder: Path) -> Path | None:
@@ -45,8 +40,10 @@ def described_model(path: Path) -> tuple[str, dict[str, Any]]:
     _require_weights(path)
     beside = path.with_name("config.json")
     try:
-        if name := _metadata(path).get("model"):
-            return name, {}
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                if name := (file.metadata() or {}).get("model"):
+                    return name, {}
         config = json.loads(beside.read_bytes()) if beside.is_file() else {}
         if "architecture" in config:
             inputs = config.get("pretrained_cfg", config)
@@ -73,10 +70,10 @@ def load_weights(model: nn.Module, path: Path, name: str) -> None:
     heads = tuple(
         f"{head}." for head in ([classifier] if isinstance(classifier, str) else classifier)
     )
-    wanted = model.state_dict()
+    wanted, (tensors, spec) = model.state_dict(), _read(path)
     found = {
         key: value
-        for key, value in _read(path).items()
+        for key, value in tensors.items()
         if key in wanted or not key.startswith((*heads, "head/"))  # or a few-shot head
     }
     problems = {
@@ -93,36 +90,21 @@ def load_weights(model: nn.Module, path: Path, name: str) -> None:
             f"{len(keys)} {kind} (first {keys[0]})" for kind, keys in problems.items() if keys
         )
         raise InputError(f"the tensors of {path} do not fit {name}: {', '.join(listed)}")
-    if manifest := _metadata(path).get(MANIFEST_KEY):
-        record_preprocessing(model, _preprocessing(manifest, path))
     model.load_state_dict(found, strict=False)
+    if spec:
+        note(model, input_spec=spec)
 
 
-def _metadata(path: Path) -> dict[str, str]:
-    if path.suffix != ".safetensors":
-        return {}
-    with safe_open(path, "pt") as file:
-        return file.metadata() or {}
-
-
-def _preprocessing(text: str, path: Path) -> Preprocessing:
-    try:
-        manifest = json.loads(text)
-        if manifest["format"] <= FORMAT:
-            size, mean, std = (manifest["preprocessing"][key] for key in ("size", "mean", "std"))
-            return Preprocessing(size, tuple(map(float, mean)), tuple(map(float, std)))
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} has a damaged manifest ({error!r})") from error
-    raise InputError(f"{path} has the newer weights format {manifest['format']}; upgrade dnc_ext")
-
-
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path) -> tuple[dict[str, Tensor], InputSpec | None]:
     from timm.models import clean_state_dict
 
     _require_weights(path)
+    if archive.peek(path, "weights"):
+        with archive.reading(path, "weights", FORMAT) as part:
+            return dict(part.tensors), InputSpec.from_json(part.manifest["preprocessing"])
     try:
         if path.suffix == ".safetensors":
-            return clean_state_dict(load_file(path))
+            return clean_state_dict(load_file(path)), None
         content = torch.load(path, map_location="cpu", weights_only=True)
         state = clean_state_dict(content.get("state_dict", content.get("model", content)))
     except pickle.UnpicklingError as error:
@@ -131,15 +113,14 @@ def _read(path: Path) -> dict[str, Tensor]:
         ) from error
     except Exception as error:  # a damaged file fails in many ways
         raise InputError(f"cannot read the weights in {path}: {first_line(error)}") from error
-    return {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    return {key: value for key, value in state.items() if isinstance(value, Tensor)}, None
 
 
 def _require_weights(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"there is no weights file {path}")
-    with suppress(OSError, SafetensorError):  # reading it will say what is wrong
-        if ADAPTER_KEY in _metadata(path):
-            raise InputError(
-                f"{path} is an adapter, not a model's weights; give it with --adapter, "
-                "or merge it into its model with dnc export"
-            )
+    if archive.peek(path, "adapter"):
+        raise InputError(
+            f"{path} is an adapter, not a model's weights; give it with --adapter, "
+            "or merge it into its model with dnc export"
+        )

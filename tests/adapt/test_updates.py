@@ -12,7 +12,6 @@ from timm.layers import Conv2dSame, StdConv2d
 from torch import nn
 
 from dnc_ext import load_adapter, merge, prepare, save_adapter
-from dnc_ext.adapt.adapter_file import MANIFEST_KEY
 from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.errors import InputError
 from dnc_ext.layers import UpdatedLayer
@@ -221,10 +220,10 @@ def test_a_damaged_update_is_refused(damage, message, tmp_path):
     prepare(model, "lora-2")
     save_adapter(model.requires_grad_(False), path)
     with safe_open(path, "pt") as file:
-        manifest = json.loads(file.metadata()[MANIFEST_KEY])
+        manifest = json.loads(file.metadata()["dnc_ext.adapter"])
     tensors = load_file(path)
     damage(manifest["layers"], tensors)
-    save_file(tensors, tmp_path / "damaged", {MANIFEST_KEY: json.dumps(manifest)})
+    save_file(tensors, tmp_path / "damaged", {"dnc_ext.adapter": json.dumps(manifest)})
     source = small_model()
     before = snapshot(source)
     with pytest.raises(InputError, match=message):

@@ -24,7 +24,7 @@ from dnc_ext.models import (
     resnet10,
     save_weights,
 )
-from dnc_ext.models.preprocessing import IMAGENET
+from dnc_ext.models.input_spec import IMAGENET
 
 SIZE = 32
 HALVES = (0.5, 0.5, 0.5)

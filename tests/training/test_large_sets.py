@@ -151,7 +151,7 @@ def test_embed_streams_without_a_file(folder, all_large, reads, monkeypatch):
     expected = embed(model, load_images(folder), size=SIZE, batch_size=10)
     all_large()
     reads.clear()
-    monkeypatch.delattr(image_set, "PixelFile")
+    monkeypatch.setenv("TMPDIR", "/no/such/folder")
     monkeypatch.setattr(source, "BLOCK_IMAGES", 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     model[0].register_forward_hook(lambda *_: ahead.append(len(reads) - 10 * len(ahead)))

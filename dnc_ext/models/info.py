@@ -1,0 +1,133 @@
+"""What this library notes on a user's model, and what the model's own library says of it."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from PIL import Image
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+from dnc_ext.errors import DncWarning, InputError, first_line
+from dnc_ext.models.input_spec import IMAGENET, InputSpec
+
+ATTRIBUTE = "_dnc_info"
+WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    """Coefficients that follow from the source kernel as soft(K·atomsᵀ, l1)."""
+
+    atoms: Tensor  # (m, kh·kw) on the CPU, as they were before any training
+    l1: float
+    digest: str  # of the coefficients, to notice if they change; never written to a file
+
+
+@dataclass
+class Origin:
+    """What a prepared model started from, for its adapter file."""
+
+    method: str | None  # None after `divide` alone
+    fingerprint: dict[str, str]  # each source parameter's digest, by name
+    layers: dict[str, ClosedForm | None] = field(default_factory=dict)  # the divided ones
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Lies on the model as a dict, so that copies and pickles carry it along, and so that the
+    pickle of a merged model needs no class of ours.
+    """
+
+    name: str | None = None  # if the model's own library would give another, or none
+    weights: str | None = None  # the absolute path of a local file
+    timm_options: dict[str, Any] = field(default_factory=dict)
+    input_spec: InputSpec | None = None
+    origin: Origin | None = None
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers of torch.compile, DDP, DataParallel and weight averaging."""
+    while isinstance(model, WRAPPERS) or type(model).__name__ == "OptimizedModule":
+        model = next(model.children())
+    return model
+
+
+def info_of(model: nn.Module) -> ModelInfo:
+    noted = _noted(unwrapped(model))
+    spec = noted.pop("input_spec", None)
+    return ModelInfo(**noted, input_spec=spec and InputSpec.from_json(spec))
+
+
+def note(model: nn.Module, **changes: Any) -> None:
+    """Sets fields of the model's `ModelInfo`."""
+    if spec := changes.get("input_spec"):
+        changes["input_spec"] = spec.as_json()
+    model = unwrapped(model)
+    vars(model)[ATTRIBUTE] = _noted(model) | changes
+    for name in ModelInfo.__annotations__.keys() | {"preprocessing"}:
+        vars(model).pop(f"_dnc_{name}", None)
+
+
+def _noted(model: nn.Module) -> dict[str, Any]:
+    if ATTRIBUTE in (own := vars(model)):
+        return dict(own[ATTRIBUTE])
+    # A model that version 0.1 pickled has an attribute for each field.
+    old = {key.removeprefix("_dnc_"): own[key] for key in own if key.startswith("_dnc_")}
+    if values := old.pop("preprocessing", None):
+        old["input_spec"] = dict(zip(("size", "mean", "std"), values, strict=True))
+    return old
+
+
+def name_of(model: nn.Module) -> str | None:
+    """The name by which `load_backbone` gives this model's source again, if it has one."""
+    weights = info_of(model).weights
+    return f"{architecture_of(model)}={weights}" if weights else architecture_of(model)
+
+
+def architecture_of(model: nn.Module) -> str | None:
+    """`name_of`, without the file of any local weights."""
+    config = getattr(model := unwrapped(model), "pretrained_cfg", None) or {}
+    timm_name = ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
+    return info_of(model).name or timm_name or getattr(model, "name_or_path", None) or None
+
+
+def input_spec_of(model: nn.Module, size: int | None = None) -> InputSpec:
+    """What is recorded on the model, else what its library says, else ImageNet's at 224."""
+    spec = info_of(model).input_spec or _published_spec(unwrapped(model))
+    return spec if size is None else replace(spec, size=size)
+
+
+def record_input_spec(model: nn.Module, spec: InputSpec) -> None:
+    """Notes the input that the model expects, so that later calls and its adapter have it."""
+    note(model, input_spec=spec)
+
+
+def _published_spec(model: nn.Module) -> InputSpec:
+    if config := getattr(model, "pretrained_cfg", None):
+        size = config.get("input_size", [IMAGENET.size])[-1]
+        return InputSpec.from_json(IMAGENET.as_json() | dict(config) | {"size": size})
+    name = getattr(model, "name_or_path", None)
+    return _of_image_processor(name) if name else IMAGENET
+
+
+@cache
+def _of_image_processor(name: str) -> InputSpec:
+    """Measured on plain colours, since each of transformers' processors has options of its own."""
+    from transformers import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        message = f"assuming ImageNet's normalisation for '{name}': {first_line(error)}"
+        warnings.warn(message, DncWarning, stacklevel=3)
+        return IMAGENET
+    images = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
+    pixels = processor(images, return_tensors="pt")["pixel_values"]
+    black, white, red = pixels.double().flatten(2).median(2).values
+    if red[0] - black[0] < red[-1] - black[-1]:
+        raise InputError(f"'{name}' takes BGR images, but dnc_ext feeds a model RGB")
+    scale = 1 / (white - black)
+    mean, std = (tuple(values.round(decimals=5).tolist()) for values in (-black * scale, scale))
+    return InputSpec(pixels.shape[-1], mean, std)
