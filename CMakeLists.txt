@@ -5,7 +5,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(dnc_ext LANGUAGES CXX)
 
-set(DNC_ISAS "" CACHE STRING "CPU libraries: avx512, avx2, portable. Default: all that fit the target")
+set(known_isas portable avx2 avx512 avx512_vnni avx512_bf16)
+set(DNC_ISAS "" CACHE STRING "CPU libraries: some of ${known_isas}. Default: all that fit the target")
 option(DNC_CUDA "Build the CUDA library too, for CMAKE_CUDA_ARCHITECTURES" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -16,7 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(OpenMP COMPONENTS CXX)
 
 function(ask_python result code)
   execute_process(
@@ -60,19 +61,30 @@ function(add_kernels name sources)
 endfunction()
 
 set(flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+set(flags_avx512_vnni ${flags_avx512} -mavx512vnni)
+set(flags_avx512_bf16 ${flags_avx512_vnni} -mavx512bf16)
 set(flags_avx2 -mavx2 -mfma)
 if(NOT DNC_ISAS)
   set(DNC_ISAS portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    list(APPEND DNC_ISAS avx2 avx512)
+    set(DNC_ISAS ${known_isas})
   endif()
 endif()
 foreach(isa IN LISTS DNC_ISAS)
-  if(NOT isa MATCHES "^(avx512|avx2|portable)$")
-    message(FATAL_ERROR "DNC_ISAS holds '${isa}'; choose from avx512, avx2, portable")
+  if(NOT isa IN_LIST known_isas)
+    message(FATAL_ERROR "DNC_ISAS holds '${isa}'; choose from ${known_isas}")
   endif()
   add_kernels(cpu_${isa} "${cpu_sources}" -ffp-contract=fast -fno-math-errno ${flags_${isa}})
-  target_link_libraries(cpu_${isa} PRIVATE OpenMP::OpenMP_CXX)
+  if(APPLE)  # binds on loading to the OpenMP that torch has loaded; a second copy would abort
+    ask_python(torch_folder "import torch; print(torch.__path__[0])")
+    target_compile_options(cpu_${isa} PRIVATE
+      "SHELL:-Xclang -fopenmp" "-idirafter${torch_folder}/include")
+  elseif(OpenMP_CXX_FOUND)
+    target_link_libraries(cpu_${isa} PRIVATE OpenMP::OpenMP_CXX)
+  else()
+    message(WARNING "There is no OpenMP, so cpu_${isa} will run on one thread")
+    target_compile_options(cpu_${isa} PRIVATE -fopenmp-simd)
+  endif()
 endforeach()
 
 if(DNC_CUDA)

@@ -1,12 +1,25 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import settings
 
 from dnc_ext.ops import native
-from tests import simulator
+from tests import arm, simulator
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arm", action="store_true", help="run the CPU kernels as Arm code, in qemu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def processor(request, tmp_path_factory):
+    on_arm = request.config.getoption("--arm")
+    with arm.installed(tmp_path_factory.mktemp("arm")) if on_arm else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -142,7 +142,7 @@ def test_a_small_layer_ends_none_of_torchs_threads(name, threads):
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 def test_every_vector_width(vector_bytes, monkeypatch):
     """The tilings of the portable form, AVX2 and AVX-512, whichever of them this CPU has."""
-    if vector_bytes == {"portable": 16, "avx2": 32, "avx512": 64}[targets.cpu_isa()]:
+    if vector_bytes == {"portable": 16, "avx2": 32}.get(targets.cpu_isa(), 64):
         pytest.skip("the other tests run this width")
     target = targets.cpu_target("portable" if vector_bytes == 16 else targets.cpu_isa())
     target = dataclasses.replace(

@@ -35,35 +35,72 @@ def augment(
     """Crops and resizes, jitters, greys, blurs, flips and normalises `pixels[index]`."""
     if not native.available(pixels.device):
         return augment_reference(pixels, index, draws, affine).to(dtype)
-    views = pixels.new_empty((len(index), *pixels.shape[1:]), dtype=dtype)
+    return _kernel(pixels, index, draws, affine, dtype).permute(0, 3, 1, 2)
+
+
+@torch.library.custom_op("dnc_ext::augment", mutates_args=())
+def _kernel(
+    pixels: Tensor, index: Tensor, draws: Tensor, affine: Tensor, dtype: torch.dtype
+) -> Tensor:
+    views = _empty_views(pixels, index, draws, affine, dtype)
     native.launch("augment", pixels=pixels, index=index, draws=draws, affine=affine, views=views)
-    return views.permute(0, 3, 1, 2)
+    return views
+
+
+@_kernel.register_fake
+def _empty_views(
+    pixels: Tensor, index: Tensor, draws: Tensor, affine: Tensor, dtype: torch.dtype
+) -> Tensor:
+    return pixels.new_empty((index.shape[0], *pixels.shape[1:]), dtype=dtype)
 
 
 def augment_reference(pixels: Tensor, index: Tensor, draws: Tensor, affine: Tensor) -> Tensor:
-    """The same views from torch's operations, one at a time, in the dtype of `affine`."""
-    images = pixels[index].permute(0, 3, 1, 2).to(affine.dtype) / 255
-    views = torch.stack(list(map(_view, images, draws.tolist())))
-    scale, shift = affine[:, :, None, None]
-    return (views * scale + shift).contiguous(memory_format=torch.channels_last)
+    """The same views from torch's operations, in the dtype of `affine`.
+
+    Every view takes every stage, with neutral values where it drew none. So nothing passes between
+    the host and the device, and a CUDA graph can hold it.
+    """
+    draws = draws.to(affine.dtype)[:, :, None, None]
+    crop, flip, grey, sigma, kinds, factors = draws.split([4, 1, 1, 1, 3, 3], 1)
+    images = pixels[index].permute(0, 3, 1, 2).to(affine.dtype).div_(255)
+    kind = pixels.device.type
+    with torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False):
+        views = _jitter(_resize(images, crop, flip), kinds, factors)
+        views = _blur(views.lerp_(_luma(views), grey), sigma)
+    scale, shift = affine.view(2, -1, 1, 1).unbind()
+    return torch.addcmul(shift, views, scale).contiguous(memory_format=torch.channels_last)
 
 
-def _view(image: Tensor, draw: list[float]) -> Tensor:
-    top, left, height, width = map(int, draw[CROP])
-    crop = image[None, :, top : top + height, left : left + width]
-    view = F.interpolate(crop, image.shape[1:], mode="bilinear")[0]
-    for kind, factor in zip(draw[JITTER], draw[FACTOR], strict=True):
-        luma = _luma(view)
-        pivot = (0, luma.mean(), luma)[int(kind)]
-        view = (pivot + factor * (view - pivot)).clamp(0, 1)
-    if draw[GREY]:
-        view = _luma(view).expand_as(view)
-    if draw[SIGMA] > 0:
-        taps = (-0.5 * (view.new_tensor([-2, -1, 0, 1, 2]) / draw[SIGMA]) ** 2).softmax(0)
-        padded = F.pad(view[:, None], (2, 2, 2, 2), mode="reflect")
-        view = F.conv2d(padded, taps.outer(taps)[None, None])[:, 0]
-    return view.flip(-1) if draw[FLIP] else view
+def _resize(images: Tensor, crop: Tensor, flip: Tensor) -> Tensor:
+    size = images.shape[-1]
+    start, length = crop.chunk(2, 1)  # (views, 2, 1, 1): down, across
+    centres = torch.linspace(0.5 / size, 1 - 0.5 / size, size, dtype=crop.dtype, device=crop.device)
+    inside = (centres * length).clamp_min_(0.5).minimum(length - 0.5)  # never blends past the crop
+    rows, columns = ((start + inside) * (2 / size) - 1).unbind(1)  # (views, 1, size), in ±1
+    columns = columns.lerp(columns.flip(-1), flip[:, 0])
+    grid = torch.stack(torch.broadcast_tensors(columns, rows.mT), -1)
+    return F.grid_sample(images, grid, align_corners=False)
 
 
-def _luma(view: Tensor) -> Tensor:
-    return 0.2989 * view[0] + 0.587 * view[1] + 0.114 * view[2]
+def _jitter(views: Tensor, kinds: Tensor, factors: Tensor) -> Tensor:
+    """Each change scales the distance from a pivot: black, the mean luma, or the pixel's own."""
+    changes = (part.split(1, 1) for part in (kinds == CONTRAST, kinds == SATURATION, factors))
+    for by_mean, by_own, factor in zip(*changes, strict=True):
+        luma = _luma(views)
+        pivot = torch.where(by_own, luma, luma.mean((2, 3), keepdim=True) * by_mean)
+        views = pivot.lerp(views, factor).clamp_(0, 1)
+    return views
+
+
+def _blur(views: Tensor, sigma: Tensor) -> Tensor:
+    """One depthwise convolution over all planes. A sigma of 0 leaves only the middle tap."""
+    offsets = torch.arange(-2, 3, dtype=views.dtype, device=views.device)
+    taps = (offsets / sigma.clamp_min(1e-6)).square_().mul_(-0.5).softmax(-1)  # (views, 1, 1, 5)
+    filters = (taps.mT * taps).expand(-1, views.shape[1], 5, 5).reshape(-1, 1, 5, 5)
+    planes = F.pad(views, (2, 2, 2, 2), mode="reflect").flatten(0, 1)
+    return F.conv2d(planes, filters, groups=len(filters)).view_as(views)
+
+
+def _luma(views: Tensor) -> Tensor:
+    red, green, blue = views.split(1, 1)
+    return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)

@@ -36,10 +36,12 @@ def lasso(
         )
     (rows, d), m, count = signals.shape[-2:], atoms.shape[-2], math.prod(batch)
     dtype = torch.promote_types(signals.dtype, torch.float32)
-    x = signals.detach().to(dtype).expand(*batch, rows, d).reshape(count, rows, d).contiguous()
-    dictionaries = atoms.detach().expand(*batch, m, d).reshape(count, m, d)
+    device = signals.device if signals.is_cuda else "cpu"  # others may have no float64
+    x = signals.detach().to(device, dtype)
+    x = x.expand(*batch, rows, d).reshape(count, rows, d).contiguous()
+    dictionaries = atoms.detach().to(device).expand(*batch, m, d).reshape(count, m, d)
     codes = descend(x, dictionaries, l1, tolerance=tolerance, max_sweeps=max_sweeps)
-    return codes.view(*batch, rows, m).to(signals.dtype)
+    return codes.view(*batch, rows, m).to(signals)
 
 
 def descend(
@@ -82,18 +84,28 @@ def descend(
         "path": path * norms.mean(1, keepdim=True),
     }
     terms = {name: term.to(signals.dtype).contiguous() for name, term in terms.items()}
-    if native.available(signals.device):
-        native.launch(
-            "lasso",
-            signals=signals,
-            codes=codes,
-            tolerance=float(tolerance),
-            max_rounds=rounds,
-            **terms,
-        )
-    else:
-        descend_reference(signals, codes, tolerance, rounds, **terms)
+    solve = _kernel if native.available(signals.device) else descend_reference
+    solve(signals, codes, float(tolerance), rounds, **terms)
     return codes
+
+
+@torch.library.custom_op("dnc_ext::lasso", mutates_args=["codes"])
+def _kernel(
+    signals: Tensor,
+    codes: Tensor,
+    tolerance: float,
+    max_rounds: int,
+    projections: Tensor,
+    coupling: Tensor,
+    steps: Tensor,
+    norms: Tensor,
+    l1: Tensor,
+    path: Tensor,
+) -> None:
+    """Returns nothing, so torch derives its fake kernel."""
+    terms = {"projections": projections, "coupling": coupling, "steps": steps, "norms": norms}
+    stop = {"tolerance": tolerance, "max_rounds": max_rounds}
+    native.launch("lasso", signals=signals, codes=codes, l1=l1, path=path, **terms, **stop)
 
 
 def descend_reference(

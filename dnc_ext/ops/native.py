@@ -57,7 +57,7 @@ def library(name: str) -> ModuleType:
     if name not in _libraries:
         try:
             prebuilt = prebuilt_path(name)
-            path = prebuilt if prebuilt.exists() else build.build(target(name))
+            path = prebuilt if prebuilt.exists() else _build(target(name))
             _libraries[name] = build.import_library(path)
         except BuildError as error:
             _failures[name] = str(error)
@@ -121,6 +121,18 @@ def launch_on(device: torch.device, kernel: str, arguments: dict[str, Argument])
             run(kernel, arguments, 1, stream.device.index, stream.cuda_stream)
     else:
         run(kernel, arguments, torch.get_num_threads(), 0, 0)
+
+
+def _build(target: build.Target) -> Path:
+    path = build.build(target)
+    if targets.WITHOUT_THREADS in target.compile and torch.get_num_threads() > 1:
+        warnings.warn(
+            f"the CPU kernels run on one thread, since {target.compile[0]} has no OpenMP. "
+            "Install it (on Debian, libomp-dev), or set CXX to g++.",
+            DncWarning,
+            stacklevel=2,
+        )
+    return path
 
 
 def _check_card(device: torch.device) -> None:

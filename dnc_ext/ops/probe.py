@@ -28,20 +28,41 @@ def train_probes(rows: Tensor, labels: Tensor, weights: Tensor, order: Tensor, s
     """
     if not native.available(rows.device):
         return train_probes_reference(rows, labels, weights, order, sgd)
-    initial_logits = rows @ weights.mT
-    dual, scale = torch.empty_like(initial_logits), rows.new_empty(len(rows), 1, 1)
+    gram, initial_logits = rows @ rows.mT, rows @ weights.mT
+    dual, scale = _kernel(gram, initial_logits, labels, order, **asdict(sgd))
+    return (scale * weights).baddbmm_(dual.mT, rows)
+
+
+@torch.library.custom_op("dnc_ext::train_probes", mutates_args=())
+def _kernel(
+    gram: Tensor,  # (episodes, n, n)
+    initial_logits: Tensor,  # (episodes, n, ways)
+    labels: Tensor,
+    order: Tensor,
+    batch: int,
+    rate: float,
+    momentum: float,
+    dampening: float,
+    decay: float,
+) -> tuple[Tensor, Tensor]:
+    dual, scale = _empty_results(gram, initial_logits)
     native.launch(
         "train_probes",
-        gram=rows @ rows.mT,
-        initial_logits=initial_logits,
+        gram=gram.contiguous(),
+        initial_logits=initial_logits.contiguous(),
         labels=labels.contiguous(),
         order=order.contiguous(),
         dual=dual,
         scale=scale,
-        velocity=torch.empty_like(dual) if native.backend(rows.device) == "cuda" else None,
-        **asdict(sgd),
+        velocity=torch.empty_like(dual) if native.backend(gram.device) == "cuda" else None,
+        **asdict(Sgd(batch, rate, momentum, dampening, decay)),
     )
-    return (scale * weights).baddbmm_(dual.mT, rows)
+    return dual, scale
+
+
+@_kernel.register_fake
+def _empty_results(gram: Tensor, initial_logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return gram.new_empty(initial_logits.shape), gram.new_empty(gram.shape[0], 1, 1)
 
 
 def train_probes_reference(

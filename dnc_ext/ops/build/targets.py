@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -12,28 +13,44 @@ from dnc_ext.ops.build import tools
 from dnc_ext.ops.build.library import Target
 from dnc_ext.ops.build.sources import CSRC
 
+WITHOUT_THREADS = "-fopenmp-simd"  # keeps the vector loops, and needs no runtime
+_AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
 ISA_FLAGS = {
-    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
+    "avx512_bf16": (*_AVX512, "-mavx512vnni", "-mavx512bf16"),
+    "avx512_vnni": (*_AVX512, "-mavx512vnni"),
+    "avx512": _AVX512,
     "avx2": ("-mavx2", "-mfma"),
-    "portable": (),
+    "portable": (),  # the target's baseline: SSE2, or NEON on Arm
 }
 
 
 def cpu_isa() -> str:
     """The instruction set that torch's own kernels use; ATEN_CPU_CAPABILITY lowers it."""
     capability = torch.backends.cpu.get_cpu_capability().lower()
+    if capability == "avx512" and (flags := torch.cpu.get_capabilities())["avx512_vnni"]:
+        return "avx512_bf16" if flags["avx512_bf16"] else "avx512_vnni"
     return capability if capability in ISA_FLAGS else "portable"
 
 
 def cpu_target(isa: str) -> Target:
     compiler = tools.host_compiler()
-    flags = ("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp")
+    flags = ("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden")
     math = ("-ffp-contract=fast", "-fno-math-errno")
+    threads: tuple[str, ...] = ("-fopenmp",)
+    link = threads
+    if sys.platform == "darwin":
+        # Python's symbols are found on loading, and so are those of the OpenMP that torch has
+        # loaded: a second copy of it would abort the process. torch's wheel holds its header.
+        headers = Path(torch.__file__).parent / "include"
+        threads = ("-Xclang", "-fopenmp", "-idirafter", str(headers))
+        link = ("-undefined", "dynamic_lookup")
+    if not tools.has_openmp((*compiler, *threads)):
+        threads, link = (WITHOUT_THREADS,), tuple(flag for flag in link if flag != "-fopenmp")
     return Target(
         name=f"cpu_{isa}",
         sources=tuple(sorted((CSRC / "cpu").glob("*.cpp"))),
-        compile=(*compiler, *flags, *math, *ISA_FLAGS[isa]),
-        link=(*compiler, "-fopenmp"),
+        compile=(*compiler, *flags, *threads, *math, *ISA_FLAGS[isa]),
+        link=(*compiler, *link),
     )
 
 

@@ -37,7 +37,7 @@ def host_compiler() -> tuple[str, ...]:
     command = tuple(shlex.split(os.environ.get("CXX") or "c++"))
     if shutil.which(command[0]) is None:
         raise BuildError(
-            f"no C++ compiler: '{command[0]}' was not found. Install g++ 11 or later, "
+            f"no C++ compiler: '{command[0]}' was not found. Install g++ or clang, "
             "set CXX to one, or build ahead of time with CMake."
         )
     return command
@@ -59,10 +59,13 @@ def nvcc() -> Path:
 
 
 def version(program: tuple[str, ...]) -> str:
-    try:
-        return subprocess.run([*program, "--version"], capture_output=True, text=True).stdout
-    except OSError as error:
-        raise BuildError(f"cannot run {program[0]}: {error.strerror}.") from error
+    return _ask([*program, "--version"]).stdout
+
+
+def has_openmp(command: tuple[str, ...]) -> bool:
+    """clang takes -fopenmp even where its runtime, which brings the header, is not installed."""
+    probe = [*command, "-x", "c++", "-E", "-", "-o", os.devnull]
+    return _ask(probe, "#include <omp.h>\n").returncode == 0
 
 
 def mismatch(output: str) -> str | None:
@@ -76,3 +79,10 @@ def mismatch(output: str) -> str | None:
 def first_error(output: str) -> str:
     lines = (line for line in output.splitlines() if re.search(r"\b(error|fatal) *:|\bld: ", line))
     return next(lines, "see the log").strip()
+
+
+def _ask(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}.") from error

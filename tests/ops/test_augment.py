@@ -51,10 +51,29 @@ def test_views_match_torchvision(device, size):
     torch.testing.assert_close(views.cpu().double(), torchvision_views(*inputs), atol=1e-4, rtol=0)
 
 
-def test_reference_matches_torchvision():
-    inputs = case(17)
+@pytest.mark.parametrize("size", [3, 17])
+def test_reference_matches_torchvision(size):
+    inputs = case(size)
     views = op.augment_reference(*inputs, AFFINE.double())
     torch.testing.assert_close(views, torchvision_views(*inputs), atol=1e-5, rtol=0)
+
+
+def test_autocast_leaves_the_reference_in_float32():
+    inputs = (*case(9), AFFINE)
+    expected = op.augment_reference(*inputs)
+    with torch.autocast("cpu"):
+        assert torch.equal(op.augment_reference(*inputs), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_holds_the_reference():
+    inputs = [tensor.cuda() for tensor in (*case(33), AFFINE)]
+    op.augment_reference(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        views = op.augment_reference(*inputs)
+    inputs[2].copy_(inputs[2].flip(0))
+    graph.replay()
+    torch.testing.assert_close(views, op.augment(*inputs), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

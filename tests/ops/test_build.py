@@ -20,10 +20,10 @@ import torch
 from dnc_ext import AtomConv2d
 from dnc_ext.errors import BuildError, DncWarning
 from dnc_ext.ops import build, native
-from dnc_ext.ops.build import targets
+from dnc_ext.ops.build import targets, tools
 from dnc_ext.ops.status import status
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -41,14 +41,18 @@ def cache(monkeypatch, tmp_path):
 def fake_compiler(cache, monkeypatch, tmp_path):
     """Installs a compiler that logs its calls, runs a shell snippet, and writes its output."""
 
-    def install(snippet=""):
-        script = tmp_path / "cxx"
+    def install(snippet="", version="1", probe=0, name="cxx"):
+        script = tmp_path / name
+        script.parent.mkdir(parents=True, exist_ok=True)
         script.write_text(
-            f'#!/bin/sh\n[ "$1" = --version ] && exit\necho "$@" >> {tmp_path}/calls\n{snippet}\n'
-            'for last; do :; done\necho whole > "$last"\n'
+            "#!/bin/sh\nfor last; do :; done\n"
+            f'case "$*" in --version) echo {version}; exit;; *" -E "*) exit {probe};; esac\n'
+            f'echo "$@" >> {tmp_path}/calls\n{snippet}\n'
+            'echo whole > "$last"\n'
         )
         script.chmod(0o755)
-        monkeypatch.setenv("CXX", str(script))
+        if name == "cxx":
+            monkeypatch.setenv("CXX", str(script))
         return tmp_path / "calls"
 
     return install
@@ -64,7 +68,7 @@ def test_builders_that_start_together_compile_once(fake_compiler, capsys):
 
 
 def test_a_killed_build_is_redone(fake_compiler, cache, tmp_path):
-    fake_compiler(f'case "$*" in *-shared*) touch library.so {tmp_path}/linking; sleep 3;; esac')
+    fake_compiler(f'case "$*" in *-shared*) touch "$last" {tmp_path}/linking; sleep 3;; esac')
     code = "from dnc_ext.ops import native; native.library('cpu')"
     builder = subprocess.Popen([sys.executable, "-c", code], cwd=ROOT)
     while not (tmp_path / "linking").exists():
@@ -85,6 +89,95 @@ def test_a_compile_error_is_kept_and_raised_again(fake_compiler):
             native.library("cpu")
         calls.unlink(missing_ok=True)
     assert not calls.exists()
+
+
+@pytest.mark.parametrize(
+    ("printed", "advice"),
+    [
+        (
+            "crt/host_config.h:143:2: error: #error -- unsupported GNU version! gcc versions later "
+            "than 12 are not supported!",
+            r"too old for the host compiler. Set CXX to g\+\+ 12 or earlier",
+        ),
+        (
+            "nvcc fatal   : Unsupported gpu architecture 'compute_120'",
+            r"too old for a GPU of compute capability 12\.0.*dnc_ext\[cuda\]",
+        ),
+        ("nvcc fatal   : Value 'c++20' is not defined for option 'std'", "older than 12"),
+    ],
+)
+def test_an_old_nvcc_is_explained_and_not_tried_again_until_a_tool_changes(
+    fake_compiler, monkeypatch, tmp_path, printed, advice
+):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "12.0")
+    calls = fake_compiler()
+    fake_compiler(f'echo "{printed}" >&2; exit 1', name="bin/nvcc")
+
+    def tries():
+        calls.write_text("")
+        with pytest.raises(BuildError, match=advice):
+            build.build(native.target("cuda"))
+        return bool(calls.read_text())
+
+    assert [tries(), tries()] == [True, False]
+    fake_compiler(version="2")
+    assert [tries(), tries()] == [True, False]
+    fake_compiler(version="2", name="bin/nvcc")
+    assert build.build(native.target("cuda")).exists()
+
+
+def test_one_broken_library_stops_no_other_and_is_tried_again(fake_compiler, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    broken, *others = names = sorted(set(targets.convolution_libraries().values()))
+    fake_compiler()
+    full = f'case "$*" in *{broken}.cu*) echo "nvcc fatal   : No space left"; exit 1;; esac'
+    fake_compiler(full, name="bin/nvcc")
+    ((name, failure),) = native.prepare(names).items()
+    assert name == broken
+    assert "No space left" in failure
+    assert all(native.target(name).path.exists() for name in others)
+    fake_compiler(name="bin/nvcc")
+    assert native.prepare(names) == {}
+
+
+def test_the_wheels_nvcc_is_found_without_a_variable(fake_compiler, monkeypatch, tmp_path):
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path / "system"), prepend=os.pathsep)
+    for name in "nvidia/cu13/bin/nvcc", "system/nvcc", "chosen/bin/nvcc":
+        fake_compiler(name=name)
+    assert tools.nvcc() == tmp_path / "nvidia/cu13/bin/nvcc"
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "chosen"))
+    assert tools.nvcc() == tmp_path / "chosen/bin/nvcc"
+
+
+def test_without_openmp_it_builds_and_says_so(fake_compiler, monkeypatch):
+    calls = fake_compiler(probe=1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(build, "import_library", lambda path: path)
+    with pytest.warns(DncWarning, match="one thread.*libomp-dev"):
+        assert native.library("cpu").exists()
+    assert "-fopenmp" not in calls.read_text().split()
+
+
+@pytest.mark.parametrize(
+    ("capability", "vnni", "bf16", "isa"),
+    [
+        ("AVX512", True, True, "avx512_bf16"),
+        ("AVX512", True, False, "avx512_vnni"),
+        ("AVX512", False, False, "avx512"),
+        ("AVX2", True, True, "avx2"),
+        ("SVE256", False, False, "portable"),
+    ],
+)
+def test_the_processors_flags_choose_the_library(monkeypatch, capability, vnni, bf16, isa):
+    flags = {"avx512_vnni": vnni, "avx512_bf16": bf16}
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
+    assert targets.cpu_isa() == isa
 
 
 def test_a_damaged_library_is_named(fake_compiler):
@@ -162,7 +255,7 @@ def test_info_tells_built_from_unbuilt(request):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_the_avx512_form_compiles():
-    target = targets.cpu_target("avx512")
+    target = targets.cpu_target("avx512_bf16")
     subprocess.run(
         [*target.compile, f"-I{build.CSRC}", "-fsyntax-only", *target.sources], check=True
     )
