@@ -11,24 +11,34 @@ from dnc_ext.adapt.dictionary import orthonormal_codes
 from dnc_ext.adapt.division import kernel_rows
 from dnc_ext.adapt.origin import digest, origin_of, source_fingerprint
 from dnc_ext.adapt.surgery import Model, replace_modules
+from dnc_ext.adapt.updating import is_in_head
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import UPDATES
-from dnc_ext.models.info import ClosedForm, Origin, note
+from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
+
+MAX_HEAD_VALUES = 2**18  # a frozen head of ImageNet's size is the source's own
 
 
 def save_adapter(model: nn.Module, path: StrPath) -> None:
     """Writes all that differs from the source model to one safetensors file, atomically.
 
-    That is every buffer, and every parameter that trains or has changed since `prepare` or
-    `divide`. Coefficients are left out when they can be rebuilt from the source kernels.
+    That is every buffer, every parameter that trains or has changed since `prepare` or `divide`,
+    and a small linear head. Coefficients are left out when they can be rebuilt from the source.
+
+    Raises:
+        InputError: The model is not prepared, is already merged, or holds NaN.
+        DncError: The file cannot be written. Any earlier one is then as it was.
+
+    Example:
+        >>> save_adapter(model, "tiles.safetensors")
     """
     archive.write(path, adapter_of(model).as_part())
 
 
 def adapter_of(model: nn.Module) -> Adapter:
-    origin = _origin_to_save(model)
+    origin = _origin_to_save(model := unwrapped(model))
     state = named_tensors(model)
     parameters = {name: value for name, value in state.items() if isinstance(value, nn.Parameter)}
     # Parts may have been merged or removed since `prepare`; loading asks only for the others.
@@ -41,10 +51,13 @@ def adapter_of(model: nn.Module) -> Adapter:
         and _unchanged(parameters[f"{name}.coefficients"], form.digest)
     }
     rebuilt = {f"{name}.coefficients" for name in closed_forms}
+    head = _head(model)
+    whole = head if sum(tensor.numel() for tensor in head.values()) <= MAX_HEAD_VALUES else {}
     tensors = {
         name: tensor
         for name, tensor in state.items()
-        if name not in rebuilt and not _unchanged(tensor, origin.fingerprint.get(name))
+        if name in whole
+        or not (name in rebuilt or _unchanged(tensor, origin.fingerprint.get(name)))
     }
     for name, tensor in tensors.items():
         if tensor.isnan().any():
@@ -72,24 +85,35 @@ def adapter_of(model: nn.Module) -> Adapter:
 
 
 def load_adapter(model: Model, path: StrPath, *, algorithm: str = "auto") -> Model:
-    """Makes the source model `model` into the one that was saved, in place, and returns it.
+    """Makes the source model `model` into the one that was saved, in place.
 
-    The same parameters train as did then. Other weights than the adapter's source are refused,
-    and after any error the model is as it was.
+    The same parameters train as did then, and the model expects the same input.
+
+    Args:
+        algorithm: As for `divide`.
+
+    Returns:
+        `model`.
+
+    Raises:
+        InputError: The file is damaged, newer, or for other weights. The model is then as it was.
+
+    Example:
+        >>> model = load_adapter(load_backbone("resnet18.a1_in1k"), "tiles.safetensors")
     """
-    adapter = read_adapter(path)
-    origin = Origin(adapter.info.method, source_fingerprint(model))
-    layers, state = rebuild_layers(model, adapter, origin, path, algorithm)
+    adapter, source = read_adapter(path), unwrapped(model)
+    origin = Origin(adapter.info.method, source_fingerprint(source))
+    layers, state = rebuild_layers(source, adapter, origin, path, algorithm)
 
     # Nothing can fail from here on.
     with torch.no_grad():
         for name, tensor in adapter.tensors.items():
             state[name].copy_(tensor)
-    replace_modules(model, {model.get_submodule(name): layer for name, layer in layers.items()})
+    replace_modules(source, {source.get_submodule(name): layer for name, layer in layers.items()})
     trainable = {state[name] for name in adapter.trainable}
-    for parameter in model.parameters():
+    for parameter in source.parameters():
         parameter.requires_grad_(parameter in trainable)
-    note(model, origin=origin, input_spec=adapter.info.preprocessing)
+    note(source, origin=origin, input_spec=adapter.info.preprocessing)
     return model
 
 
@@ -100,7 +124,7 @@ def rebuild_layers(
 
     Checks that the adapter fits, and fills in `origin.layers`. The model does not change.
     """
-    _check_source(adapter, origin.fingerprint, path)
+    _check_source(adapter, origin.fingerprint, _head(model).keys() & adapter.tensors, path)
 
     modules = dict(model.named_modules())
     layers: dict[str, nn.Module] = {}
@@ -169,8 +193,23 @@ def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {renamed.get(name, name): tensor for name, tensor in named if id(tensor) in kept}
 
 
-def _check_source(adapter: Adapter, fingerprint: dict[str, str], path: StrPath) -> None:
-    wrong = [name for name, value in adapter.fingerprint.items() if fingerprint.get(name) != value]
+def _head(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of its linear layers. A user's new head starts at other values each time."""
+    return {
+        name: tensor
+        for prefix, module in model.named_modules()
+        if isinstance(module, nn.Linear) and is_in_head(model, prefix)
+        for name, tensor in module.named_parameters(prefix)
+    }
+
+
+def _check_source(
+    adapter: Adapter, fingerprint: dict[str, str], exempt: set[str], path: StrPath
+) -> None:
+    wanted = adapter.fingerprint.items()
+    wrong = [
+        name for name, value in wanted if fingerprint.get(name) != value and name not in exempt
+    ]
     if wrong:
         source = f" ({adapter.info.model})" if adapter.info.model else ""
         fault = "differs" if wrong[0] in fingerprint else "is missing"

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.adapt.dictionary import factorize
-from dnc_ext.adapt.origin import ClosedForm, Origin, digest, record_origin, source_fingerprint
+from dnc_ext.adapt.origin import digest, record_origin, source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
 from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.layers import AtomConv2d
+from dnc_ext.models.info import ClosedForm, Origin, unwrapped
 from dnc_ext.ops.conv_plan import check_algorithm
 from dnc_ext.ops.lasso import MAX_ATOMS, check_l1
 
@@ -29,11 +30,25 @@ def divide(
 ) -> Report:
     """Replaces the model's spatial convolutions by `AtomConv2d` layers, in place.
 
-    Each kernel K becomes A·D with its own `num_atoms` atoms D, where `l1` weighs the sparsity of
-    the coefficients A. None means one atom per tap, which loses nothing. The stem, 1×1 and
-    patchify convolutions stay, as does any that an `AtomConv2d` cannot stand in for; the report
-    says why. Only the coefficients are frozen. After an error the model is as it was.
+    Each kernel K becomes A·D. The stem, 1×1 and patchify convolutions stay, as does any that an
+    `AtomConv2d` cannot stand in for. Only the coefficients A are frozen.
+
+    Args:
+        num_atoms: The atoms D of each layer. None means one for each tap, which loses nothing.
+        l1: The weight of the coefficients' sparsity.
+        seed: Of the search for atoms.
+        algorithm: How the layers compute: "auto", "fused" or "composed".
+
+    Returns:
+        A report that prints each convolution's error, or why it stayed.
+
+    Raises:
+        InputError: The model has nothing to divide, or is already prepared. It is then as it was.
+
+    Example:
+        >>> print(divide(model, num_atoms=6))
     """
+    model = unwrapped(model)
     check_l1(l1)
     check_algorithm(algorithm)
     if num_atoms is not None:
@@ -95,12 +110,18 @@ def spatial_convolutions(model: nn.Module) -> list[nn.Module]:
     return [conv for name, conv in convs.items() if name not in skipped]
 
 
+def stem_of(model: nn.Module) -> nn.Conv2d | AtomConv2d | None:
+    """It reads the image, so it takes one or three channels; failing that, it comes first."""
+    convs = (module for module in model.modules() if isinstance(module, nn.Conv2d | AtomConv2d))
+    return min(convs, key=lambda conv: conv.in_channels not in (1, 3), default=None)
+
+
 def _reasons_to_skip(model: nn.Module, convs: dict[str, nn.Conv2d]) -> dict[str, str]:
     """Why each convolution that stays must stay. Refuses a model in which all of them do."""
-    if not convs:
+    has_atoms = any(isinstance(module, AtomConv2d) for module in model.modules())
+    if not (convs or has_atoms):
         raise InputError("nothing to divide: the model has no nn.Conv2d")
-    # The stem reads the image, so it takes one or three channels; failing that, it comes first.
-    stem = min(convs.values(), key=lambda conv: conv.in_channels not in (1, 3))
+    stem = stem_of(model)
     owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
 
     def reason(conv: nn.Conv2d) -> str | None:
@@ -115,7 +136,7 @@ def _reasons_to_skip(model: nn.Module, convs: dict[str, nn.Conv2d]) -> dict[str,
         return AtomConv2d.refusal(conv)
 
     reasons = {name: why for name, conv in convs.items() if (why := reason(conv))}
-    if len(reasons) == len(convs):
+    if len(reasons) == len(convs) and not has_atoms:
         counts = "; ".join(f"{why}: {count}" for why, count in Counter(reasons.values()).items())
         raise InputError(f"nothing to divide: every convolution is skipped ({counts})")
     return reasons

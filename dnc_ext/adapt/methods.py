@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from dnc_ext.adapt.division import DEFAULT_L1, check_num_atoms, divide
-from dnc_ext.adapt.origin import Origin, origin_of, record_origin, source_fingerprint
+from dnc_ext.adapt.origin import origin_of, record_origin, source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
 from dnc_ext.adapt.updating import Role, add_updates
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import LoHa, LoKr, LoRA, Update, check_rank
+from dnc_ext.models.info import Origin, unwrapped
 
 N = 0  # as a rank: the number in the method's name
 
@@ -79,22 +80,32 @@ def prepare(
 ) -> Report:
     """Converts the model's layers and freezes all that `method` does not train, in place.
 
-    "atoms" (or "atoms-12", for 12 of them) trains atoms and normalisation; "norm" normalisation
-    alone; "full" everything. The paper's methods are "dc-9", "lodc-9", "dc-9+loco",
-    "lodc-9+loco", "dc-9-coeff", "lora-3", "loha-3" and "lokr-32", with any number.
-    The options go to `divide`, and `seed` also draws the low-rank factors.
+    Args:
+        method: "atoms" (or "atoms-12", for 12 of them) trains atoms and normalisation; "norm"
+            normalisation alone; "full" everything. The paper's are "dc-9", "lodc-9", "dc-9+loco",
+            "lodc-9+loco", "dc-9-coeff", "lora-3", "loha-3" and "lokr-32", with any number.
+        l1, seed, algorithm: As for `divide`. `seed` also draws the low-rank factors.
+
+    Returns:
+        A report that prints the layers, and how many values train.
+
+    Raises:
+        InputError: The method is unknown or finds nothing to train, or the model is prepared.
+
+    Example:
+        >>> prepare(model).trainable
     """
+    model = unwrapped(model)
     check_method(method, algorithm)
     chosen, number = _parse(method)
     generator = torch.Generator().manual_seed(seed)
     layers: tuple[LayerReport, ...] = ()
     if chosen.divides:
         layers = divide(model, number, l1=l1, seed=seed, algorithm=algorithm).layers
-    origin = origin_of(model) if layers else Origin(method, source_fingerprint(model))
-    assert origin is not None
+    origin = (chosen.divides and origin_of(model)) or Origin(method, source_fingerprint(model))
     ranks = {role: rank or number or 0 for role, rank in chosen.ranks.items()}
     updated = add_updates(model, chosen.update, ranks, generator)
-    if ranks and not (updated or layers):
+    if ranks and not (updated or chosen.divides):
         raise InputError(f"the method '{method}' finds no convolution to update in this model")
     trainable = _trainable(model, chosen)
     if not trainable:

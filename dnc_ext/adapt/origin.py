@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.errors import InputError
-from dnc_ext.layers import AtomConv2d, UpdatedLayer
+from dnc_ext.layers import UpdatedLayer
 from dnc_ext.models.info import ClosedForm as ClosedForm  # pickles of version 0.1 look here
 from dnc_ext.models.info import Origin, info_of, note
 
@@ -21,8 +21,7 @@ def record_origin(model: nn.Module, origin: Origin | None) -> None:
 
 def source_fingerprint(model: nn.Module) -> dict[str, str]:
     """Each parameter's digest. Refuses a model that is no longer a source model."""
-    converted = AtomConv2d, UpdatedLayer
-    if any(origin_of(module) or isinstance(module, converted) for module in model.modules()):
+    if any(origin_of(module) or isinstance(module, UpdatedLayer) for module in model.modules()):
         raise InputError(
             "the model is already divided, prepared or adapted; start again from the source "
             "model, or call merge(model) to make this one the source"

@@ -16,7 +16,16 @@ def merge(model: Model) -> Model:
     """Adds each low-rank update to its weight, and makes each `AtomConv2d` plain, in place.
 
     The model's state dict then loads into the source architecture without this library. Save
-    the adapter first if you want one: a merged model counts as a new source. Returns `model`.
+    the adapter first if you want one: a merged model counts as a new source.
+
+    Returns:
+        `model`.
+
+    Raises:
+        InputError: `model` is a single layer.
+
+    Example:
+        >>> torch.save(merge(model).state_dict(), "plain.pt")
     """
     if isinstance(model, AtomConv2d):
         raise InputError("merge works in place on a whole model; for one layer, call to_conv()")

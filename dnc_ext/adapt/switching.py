@@ -15,7 +15,7 @@ from dnc_ext.adapt.surgery import Model, replace_modules
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.models import InputSpec
-from dnc_ext.models.info import ClosedForm, Origin, note
+from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
 
 Layout = tuple[tuple[str, torch.Size], ...]
 Slots = dict[str, tuple[nn.Module, str]]  # each tensor's owner and attribute, by its name
@@ -42,11 +42,19 @@ class _Variant:
 class Adapters(Generic[Model]):
     """Holds adapters for the source model `model`, and switches it between them in place.
 
-        adapters = Adapters(model, {"fields": "eurosat.safetensors", "leaves": "crops.safetensors"})
-        embed(adapters.use("leaves"), images)
-
     The adapters share the source weights and one set of coefficients, so each takes about as much
     memory as its file. The model starts as the source, and an error leaves it as it was.
+
+    Args:
+        paths: Each adapter's file, by a name of your choice.
+        algorithm: As for `divide`.
+
+    Raises:
+        InputError: As `load_adapter` does, or if the adapters' coefficients differ.
+
+    Example:
+        >>> adapters = Adapters(model, {"fields": "a.safetensors", "leaves": "b.safetensors"})
+        >>> embed(adapters.use("leaves"), images)
     """
 
     def __init__(
@@ -54,17 +62,19 @@ class Adapters(Generic[Model]):
     ) -> None:
         if not isinstance(paths, Mapping) or not all(isinstance(name, str) for name in paths):
             raise InputError('give the adapters by name, as in {"fields": "eurosat.safetensors"}')
-        loader = _Loader(model, algorithm)
+        self._given, self._model = model, unwrapped(model)
+        loader = _Loader(self._model, algorithm)
         adapted = {name: loader.load(path) for name, path in paths.items()}
-        state = named_tensors(model)
+        state = named_tensors(self._model)
         trainable = frozenset(name for name, tensor in state.items() if tensor.requires_grad)
         source = _Variant(models.input_spec_of(model), trainable)
-        self._model = model
         self._variants: dict[str | None, _Variant] = {None: source} | adapted
         self._source_layers = {
-            name: model.get_submodule(name) for each in adapted.values() for name in each.layers
+            name: self._model.get_submodule(name)
+            for each in adapted.values()
+            for name in each.layers
         }
-        self._source_slots = _slots(model)
+        self._source_slots = _slots(self._model)
         self._layer_slots = {
             layer: _slots(layer, name)
             for each in adapted.values()
@@ -108,7 +118,7 @@ class Adapters(Generic[Model]):
             for key, tensor in state.items():
                 tensor.requires_grad_(key in new.trainable)
         note(model, origin=new.origin, input_spec=new.input_spec)
-        return model
+        return self._given
 
     def _state(self) -> dict[str, Tensor]:
         """`named_tensors` without its walks. Looked up anew, since `.to()` replaces buffers."""

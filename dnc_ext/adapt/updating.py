@@ -39,9 +39,10 @@ def _role(model: nn.Module, name: str, module: nn.Module) -> Role | None:
         if module.kernel_size == (1, 1):
             return "1×1"
         return None if module.stride == module.kernel_size else "spatial"
-    if isinstance(module, nn.Linear):
-        # A block's linear layer sits among convolutions. A head does not.
-        part = model.get_submodule(name.partition(".")[0])
-        if any(isinstance(other, (nn.Conv2d, AtomConv2d)) for other in part.modules()):
-            return "linear"
-    return None
+    return "linear" if isinstance(module, nn.Linear) and not is_in_head(model, name) else None
+
+
+def is_in_head(model: nn.Module, name: str) -> bool:
+    """A block's linear layer sits among convolutions. A head's does not."""
+    part = model.get_submodule(name.partition(".")[0])
+    return not any(isinstance(module, nn.Conv2d | AtomConv2d) for module in part.modules())

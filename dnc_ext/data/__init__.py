@@ -2,12 +2,13 @@
 
 from dnc_ext.data.class_split import split_classes
 from dnc_ext.data.digits import load_digits
-from dnc_ext.data.image_set import ImageSet, as_image_set, normalize
+from dnc_ext.data.image_set import Images, ImageSet, as_image_set, normalize
 from dnc_ext.data.loading import load_images
 from dnc_ext.data.pixel_store import PixelStore
 
 __all__ = [
     "ImageSet",
+    "Images",
     "PixelStore",
     "as_image_set",
     "load_digits",

@@ -1,42 +1,57 @@
-"""A torch Dataset as a source of images."""
+"""A torch Dataset, a DataLoader or a list as a source of images."""
 
+import os
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils import data
 
+from dnc_ext.data.decoding import decode
 from dnc_ext.data.pictures import from_pillow, from_samples
-from dnc_ext.data.source import MAX_IMAGES
+from dnc_ext.data.source import MAX_IMAGES, MAX_THREADS
 from dnc_ext.errors import InputError
 
 ROUNDING_SLACK = 1e-3  # resizing in floats can step just outside [0, 1]
+IMAGE_KEYS, LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
+# These may draw any item, though one pass need not.
+WHOLE_SAMPLERS = data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler
 
 
 class DatasetSource:
-    """Items are images or (image, label): PIL images, or (C, H, W) tensors, uint8 or in [0, 1]."""
+    """An item is an image, (image, label), or a dict of them. An image is a path, a PIL image, or
+    a tensor (C, H, W), uint8 or from 0 to 1.
+    """
 
-    max_threads = 1  # a Dataset need not be thread-safe
-
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, images: Any) -> None:
+        dataset = images.dataset if isinstance(images, data.DataLoader) else images
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if not indexed or isinstance(dataset, str | IterableDataset):
+        if not indexed or isinstance(dataset, str | data.IterableDataset):
             raise InputError(
-                "images must come from load_images(path), or be a Dataset with a length, "
-                f"not {type(dataset).__name__}"
+                "images must come from load_images(path), or be a list of paths or a Dataset with "
+                f"a length, not {type(dataset).__name__}"
             )
-        count = len(dataset)
-        if count == 0:
-            raise InputError("the Dataset is empty")
-        if count > MAX_IMAGES:
+        if (count := len(dataset)) > MAX_IMAGES:
             raise InputError(f"the Dataset has {count:,} items, past the limit of {MAX_IMAGES:,}")
-        self.names = [str(index).zfill(len(str(count))) for index in range(count)]
-        self._dataset = dataset
+        self._dataset, self._keys = dataset, range(count) if dataset is images else _drawn(images)
+        if not self._keys:
+            raise InputError("the Dataset is empty")
+        self.names = [str(key).zfill(len(str(count))) for key in self._keys]
+        self.max_threads = 1  # a Dataset need not be thread-safe
+        if isinstance(dataset, list | tuple):
+            paths = [self._item(index)[0] for index in range(len(self.names))]
+            if all(isinstance(path, str | os.PathLike) for path in paths):
+                self.names, self.max_threads = list(map(os.fspath, paths)), MAX_THREADS
 
     def picture(self, index: int, size: int) -> Image.Image:
         image, _ = self._item(index)
+        if isinstance(image, str | os.PathLike):
+            return decode(Path(image).expanduser(), size)
         try:
             return from_pillow(image) if isinstance(image, Image.Image) else _from_tensor(image)
         except InputError as error:
@@ -55,14 +70,29 @@ class DatasetSource:
         return [str(titles.get(value, value)) for value in values.tolist()], positions.tolist()
 
     def _item(self, index: int) -> tuple[Any, Any]:
-        item = self._dataset[index]
+        item = self._dataset[self._keys[index]]
+        if isinstance(item, Mapping):
+            if not (key := next((key for key in IMAGE_KEYS if key in item), None)):
+                raise InputError(f"item {index} of the Dataset has no 'image', only {[*item]}")
+            return item[key], next((item[key] for key in LABEL_KEYS if key in item), None)
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         return image, label
 
 
+def _drawn(loader: data.DataLoader) -> Sequence[int]:
+    """The items that the loader can give, in order: a sampler may hold out a test set."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, WHOLE_SAMPLERS):
+        return range(len(getattr(sampler, "data_source", loader.dataset)))
+    batches = loader.batch_sampler
+    custom = batches is not None and not isinstance(batches, data.BatchSampler)
+    with torch.random.fork_rng([]):
+        return sorted(set(map(int, chain.from_iterable(batches) if custom else sampler)))
+
+
 def _from_tensor(image: Any) -> Image.Image:
     if not isinstance(image, Tensor):
-        raise InputError(f"it must be a PIL image or a tensor, not {type(image).__name__}")
+        raise InputError(f"it must be a path, a PIL image or a tensor, not {type(image).__name__}")
     if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3)):
         raise InputError(f"it must have 1 or 3 bands as (C, H, W), not {tuple(image.shape)}")
     if image.is_floating_point():

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from dnc_ext.data.decoding import decode, looks_like_image
-from dnc_ext.data.source import MAX_IMAGES
+from dnc_ext.data.source import MAX_IMAGES, MAX_THREADS
 from dnc_ext.errors import InputError, first_line
 
 # Such a file must decode. The last three never will, and an error beats leaving them out unseen.
@@ -20,7 +20,7 @@ SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 
 
 class FolderSource:
-    max_threads = 8
+    max_threads = MAX_THREADS
 
     def __init__(self, root: Path) -> None:
         """`root` may also be one image."""

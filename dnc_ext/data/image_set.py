@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from dnc_ext.data.dataset import DatasetSource
 from dnc_ext.data.pixel_store import PixelStore, require_disk
@@ -55,7 +55,7 @@ class ImageSet:
 
     @cached_property
     def names(self) -> list[str]:
-        """Each image's path below the folder, or its index in the Dataset."""
+        """Each image's path below the folder, or in its list, or its index in the Dataset."""
         return [self._source.names[index] for index in self._indices]
 
     @property
@@ -199,7 +199,10 @@ def _count(amount: float, total: int) -> int:
     return count
 
 
-def as_image_set(images: ImageSet | Dataset) -> ImageSet:
+Images = ImageSet | Dataset | DataLoader | Sequence[Any]
+
+
+def as_image_set(images: Images) -> ImageSet:
     return images if isinstance(images, ImageSet) else ImageSet(DatasetSource(images))
 
 

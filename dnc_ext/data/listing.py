@@ -7,7 +7,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from dnc_ext.data.decoding import decode
-from dnc_ext.data.folder import FolderSource
+from dnc_ext.data.source import MAX_THREADS
 
 
 class Entry(NamedTuple):
@@ -17,7 +17,7 @@ class Entry(NamedTuple):
 
 
 class ListedSource:
-    max_threads = FolderSource.max_threads
+    max_threads = MAX_THREADS
 
     def __init__(self, entries: Iterable[Entry], classes: Sequence[str] | None = None) -> None:
         """`classes` gives the labels' order, which is otherwise string order."""

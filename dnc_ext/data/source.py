@@ -13,12 +13,13 @@ from dnc_ext.data.pictures import resized
 from dnc_ext.models import InputSpec
 
 MAX_IMAGES = 1_500_000  # room for ImageNet
+MAX_THREADS = 8
 BLOCK_IMAGES, BLOCK_PIXELS = 16, 2**20  # the most that a thread takes at a time
 BLOCKS_AHEAD = 4  # for each thread
 
 
 class Source(Protocol):
-    names: list[str]  # in string order
+    names: list[str]
     max_threads: int
 
     def picture(self, index: int, size: int) -> Image.Image:

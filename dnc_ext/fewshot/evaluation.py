@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
-from dnc_ext.data import ImageSet, as_image_set
+from dnc_ext.data import Images, as_image_set
 from dnc_ext.fewshot.episodes import Episodes, sample_episodes
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
@@ -18,7 +17,7 @@ UNSEEDED = ("centroid", "logistic")
 
 def evaluate(
     model: nn.Module,
-    images: ImageSet | Dataset,
+    images: Images,
     shots: int = 5,
     *,
     classifier: str = "probe",
@@ -27,13 +26,28 @@ def evaluate(
     episodes: int = 600,
     seed: int = 0,
     size: int | None = None,
+    precision: str = "float32",
     progress: bool = True,
 ) -> Score:
-    """Few-shot accuracy on labeled images: `.mean` and `.ci95` in percent, and `.accuracies`.
+    """Few-shot accuracy on labeled images.
 
     The same images and settings give every model the same episodes, so `after.gain_over(before)`
-    is a paired comparison. `classifier` is the paper's "probe", "benchmark-probe", "centroid" or
-    "logistic".
+    is a paired comparison.
+
+    Args:
+        model, images, size, precision, progress: As for `embed`.
+        shots, ways, queries: An episode has `ways` classes, each with so many labeled and tested.
+        classifier: The paper's "probe", "benchmark-probe", "centroid" or "logistic".
+        episodes, seed: How many episodes, and which.
+
+    Returns:
+        `mean` and `ci95` in percent, and each episode's `accuracies`.
+
+    Raises:
+        InputError: The images have no labels, or too few classes or images for an episode.
+
+    Example:
+        >>> evaluate(model, load_images("tiles"), shots=1).mean
     """
     check_classifier(classifier)
     images = as_image_set(images)
@@ -46,7 +60,8 @@ def evaluate(
         episodes=episodes,
         seed=seed,
     )
-    return classify(embed(model, images, size=size, progress=progress), drawn, classifier)
+    features = embed(model, images, size=size, precision=precision, progress=progress)
+    return classify(features, drawn, classifier)
 
 
 @torch.no_grad()

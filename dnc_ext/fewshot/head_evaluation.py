@@ -1,6 +1,7 @@
 """A head's accuracy over many episodes, a batch at a time, on feature maps computed once."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +27,14 @@ def evaluate_head(
     episodes: Mapping[str, Episodes],
     *,
     size: int | None = None,
+    precision: str = "float32",
     progress: bool = True,
 ) -> dict[str, Score]:
     """Scores each named set of episodes, on maps that are computed once for all of them."""
-    maps, scores = embed_maps(model, images, size=size, progress=progress), {}
+    embed = partial(embed_maps, model, images, size=size, precision=precision, progress=progress)
+    maps, scores = embed(), {}
     for name, drawn in episodes.items():
-        mirrored = None
-        if drawn.support.shape[2] < head.least_shots:
-            mirrored = embed_maps(model, images, size=size, mirror=True, progress=progress)
+        mirrored = embed(mirror=True) if drawn.support.shape[2] < head.least_shots else None
         scores[name] = score_head(head, maps, drawn, mirrored=mirrored, progress=progress)
     return scores
 

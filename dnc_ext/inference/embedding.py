@@ -1,15 +1,15 @@
 """A model's features for a set of images."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from dnc_ext import models
-from dnc_ext.data import ImageSet, as_image_set
+from dnc_ext.data import Images, as_image_set
 from dnc_ext.errors import InputError
-from dnc_ext.layers.fusion import fuse
+from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models.maps import FeatureMaps, require_maps
 from dnc_ext.progress import progress_bar
 
@@ -22,63 +22,75 @@ MAX_FEATURE_BYTES = 4 * 2**30
 @torch.no_grad()
 def embed(
     model: nn.Module,
-    images: ImageSet | Dataset,
+    images: Images,
     *,
     size: int | None = None,
     batch_size: int | None = None,
+    precision: str = "float32",
     progress: bool = True,
 ) -> Tensor:
-    """Features (N, d) in float32, on the model's device: in eval mode, without augmentation.
+    """Each image's features, in eval mode and without augmentation.
 
-    `size` defaults to the one that the model was adapted at, or else pretrained at.
+    Args:
+        model: Maps (N, C, size, size) to features (N, d), or to maps, which are averaged.
+        images: An image set, a Dataset, a DataLoader or a list of paths.
+        size: The input's side. By default, the one that the model was adapted or pretrained at.
+        batch_size: By default, what suits the model's device.
+        precision: "float32", "bfloat16", or "auto" for the faster of them here.
+        progress: Whether to show a bar.
+
+    Returns:
+        (N, d) float32, on the model's device.
+
+    Raises:
+        InputError: An image cannot be read, or the features would take more than 4 GiB.
+
+    Example:
+        >>> features = embed(model, load_images("tiles"), size=64)
     """
-    images, network = as_image_set(images), fuse(model)
-    batches = _batches(model, images, size, batch_size, progress)
-    with models.evaluating(model):
-        return join_features((models.features(network, x) for x in batches), len(images))
+    network = FastPath(models.unwrapped(model), precision)
+    return _pass(model, partial(models.features, network), images, size, batch_size, progress)
+
+
+@torch.no_grad()
+def embed_maps(
+    model: nn.Module,
+    images: Images,
+    *,
+    size: int | None = None,
+    mirror: bool = False,
+    precision: str = "float32",
+    progress: bool = True,
+) -> Tensor:
+    """As `embed`, but the maps (N, d, h, w) before the pooling. `mirror` flips the images."""
+    images, network = as_image_set(images), FastPath(FeatureMaps(model), precision)
+    map_shape(model, size, images=len(images))
+    return _pass(
+        model, lambda x: network(x.flip(-1) if mirror else x), images, size, None, progress
+    )
 
 
 def join_features(batches: Iterable[Tensor], images: int) -> Tensor:
-    """(images, d) in float32. Unlike `torch.cat`, this never holds the features twice."""
+    """(images, ...) in float32. Unlike `torch.cat`, this never holds the features twice."""
     done = 0
     for batch in batches:
         if not done:
-            _require_room("features", images, batch.shape[1], "use fewer images at a time")
-            joined = batch.new_empty((images, batch.shape[1]), dtype=torch.float32)
+            _require_room("features", images, batch[0].numel(), "use fewer images at a time")
+            # The channels come last in memory, as a head reads them.
+            shape = images, *batch.shape[2:], batch.shape[1]
+            joined = batch.new_empty(shape, dtype=torch.float32).movedim(-1, 1)
         joined[done : done + len(batch)] = batch
         done += len(batch)
     return joined
 
 
 @torch.no_grad()
-def embed_maps(
-    model: nn.Module,
-    images: ImageSet | Dataset,
-    *,
-    size: int | None = None,
-    mirror: bool = False,
-    progress: bool = True,
-) -> Tensor:
-    """As `embed`, but the maps (N, d, h, w) before the pooling. `mirror` flips the images."""
-    images, network = as_image_set(images), fuse(FeatureMaps(model))
-    shape = map_shape(model, size, images=len(images))
-    maps = torch.empty(
-        len(images), *shape, device=models.device_of(model), memory_format=torch.channels_last
-    )
-    done = 0
-    with models.evaluating(model):
-        for x in _batches(model, images, size, None, progress):
-            maps[done : done + len(x)] = network(x.flip(-1) if mirror else x)
-            done += len(x)
-    return maps
-
-
-@torch.no_grad()
 def map_shape(model: nn.Module, size: int | None = None, *, images: int = 1) -> torch.Size:
     """(d, h, w). Refuses a model without maps, and more `images` than there is room for."""
-    size = models.input_spec_of(model, size).size
-    blank = torch.zeros(1, 3, size, size, device=models.device_of(model), dtype=_dtype(model))
-    with models.evaluating(model), models.trying_size(size):
+    spec = models.input_spec_of(model, size)
+    blank = torch.zeros(1, spec.channels, spec.size, spec.size)
+    blank = blank.to(models.device_of(model), _dtype(model))
+    with models.evaluating(model), models.trying_size(spec.size):
         shape = require_maps(FeatureMaps(model)(blank)).shape[1:]
     _require_room("feature maps", images, shape.numel(), "use a smaller size or fewer images")
     return shape
@@ -92,11 +104,16 @@ def _require_room(what: str, images: int, values: int, remedy: str) -> None:
         )
 
 
-def _batches(
-    model: nn.Module, images: ImageSet, size: int | None, batch_size: int | None, progress: bool
-) -> Iterator[Tensor]:
-    """The images as the model takes them."""
-    spec = images.input_spec(model, size)
+def _pass(
+    model: nn.Module,
+    run: Callable[[Tensor], Tensor],
+    images: Images,
+    size: int | None,
+    batch_size: int | None,
+    progress: bool,
+) -> Tensor:
+    """Joins what `run` gives for all the images, which it gets as `model` takes them."""
+    spec, dtype = (images := as_image_set(images)).input_spec(model, size), _dtype(model)
     device = models.device_of(model)
     if batch_size is None:
         budget = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
@@ -104,10 +121,14 @@ def _batches(
     elif batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
     batches = images.batches(spec, batch_size, progress=progress)
-    with progress_bar("Embedding", len(images), progress) as advance:
+
+    def outputs() -> Iterable[Tensor]:
         for batch in batches:
-            yield spec.normalize(batch.to(device)).to(_dtype(model))
+            yield run(spec.normalize(batch.to(device)).to(dtype))
             advance(len(batch))
+
+    with models.evaluating(model), progress_bar("Embedding", len(images), progress) as advance:
+        return join_features(outputs(), len(images))
 
 
 def _dtype(model: nn.Module) -> torch.dtype:

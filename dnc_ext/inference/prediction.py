@@ -2,13 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
-from dnc_ext.data import ImageSet, as_image_set
+from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.inference.classifiers import logistic_weights
 from dnc_ext.inference.embedding import embed
@@ -55,29 +55,45 @@ class Classifier:
 
 def predict(
     model: nn.Module,
-    support: ImageSet | Dataset,
-    images: ImageSet | Dataset,
+    support: Images,
+    images: Images,
     *,
     size: int | None = None,
+    precision: str = "float32",
     progress: bool = True,
 ) -> Predictions:
-    """Gives each of `images` one of the classes of the labeled images `support`.
+    """Gives each of `images` one of the classes of `support`, by a classifier fitted to that alone.
 
-    A class may have any number of them, from one up. The classifier depends on `support` alone.
+    Args:
+        model, size, precision, progress: As for `embed`.
+        support: Labeled images of two classes or more, with any number of each.
+        images: The N images to classify.
+
+    Returns:
+        The lists `names` and `classes`, and `confidences` (N,), in the order of `images`.
+
+    Raises:
+        InputError: The support lacks labels, or an image cannot be read.
+
+    Example:
+        >>> found = predict(model, load_images("labeled"), load_images("new"))
+        >>> dict(zip(found.names, found.classes))
     """
     images = as_image_set(images)
-    classifier = learn(model, support, size=size, progress=progress)
-    features = require_finite(embed(model, images, size=size, progress=progress))
+    options: dict[str, Any] = {"size": size, "precision": precision, "progress": progress}
+    classifier = learn(model, support, **options)
+    features = require_finite(embed(model, images, **options))
     confidences, positions = classifier.best(features)
     classes = [classifier.classes[position] for position in positions.tolist()]
     return Predictions(images.names, classes, confidences)
 
 
 def learn(
-    model: nn.Module, support: ImageSet | Dataset, *, size: int | None = None, progress: bool = True
+    model: nn.Module, support: Images, *, progress: bool = True, **options: Any
 ) -> Classifier:
+    """The options are those of `embed`."""
     classes, labels = support_classes(support := as_image_set(support))
-    features = require_finite(embed(model, support, size=size, progress=progress))
+    features = require_finite(embed(model, support, progress=progress, **options))
     return Classifier(classes, *fit_calibrated(features.cpu(), labels, progress))
 
 

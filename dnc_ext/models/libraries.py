@@ -40,7 +40,8 @@ def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
     except InputError:
         raise
     except Exception as error:  # the hub's client alone raises a dozen unrelated types
-        raise InputError(f"cannot load model '{name}': {first_line(error)}") from error
+        remedy = "; without a network, give a local file with --weights" if pretrained else ""
+        raise InputError(f"cannot load model '{name}': {first_line(error)}{remedy}") from error
 
 
 def resnet10() -> nn.Module:

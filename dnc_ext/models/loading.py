@@ -19,11 +19,18 @@ WEIGHT_SUFFIXES = {".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar"}
 def load_backbone(name: StrPath, weights: StrPath | None = None) -> nn.Module:
     """The model `name`, without its classifier and in eval mode.
 
-    That is a timm name, "resnet10", "torchvision:NAME", or a transformers model's hub name or
-    folder. With `weights`, a safetensors or torch file, no weights are downloaded. `name` may
-    itself be such a file, if its metadata or a config.json beside it names the architecture, or a
-    folder in timm's form.
-    "NAME=/PATH", as `name_of` writes it, gives both; `weights` then overrides the path.
+    Args:
+        name: A timm name, "resnet10", "torchvision:NAME", or a transformers model's hub name or
+            folder. Or a weights file, if its metadata or a config.json beside it names the
+            architecture. "NAME=/PATH", as an adapter records it, gives both.
+        weights: A safetensors or torch file, such as a Lightning checkpoint. Nothing is then
+            downloaded.
+
+    Raises:
+        InputError: The name is unknown, the download fails, or the file does not fit.
+
+    Example:
+        >>> model = load_backbone("resnet50", weights="simclr.ckpt")
     """
     if weights is None:
         name = timm_weights_in(Path(name)) or name

@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from dnc_ext.errors import InputError
+from dnc_ext.models.info import unwrapped
 
 
 class FeatureMaps(nn.Module):
@@ -15,7 +16,7 @@ class FeatureMaps(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model = unwrapped(model)
         self.training = model.training
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Local weights files. Nothing in them is ever run: torch's are read with `weights_only`."""
 
 import json
+import logging
 import pickle
 from contextlib import suppress
 from pathlib import Path
@@ -71,6 +72,9 @@ def load_weights(model: nn.Module, path: Path, name: str) -> None:
         f"{head}." for head in ([classifier] if isinstance(classifier, str) else classifier)
     )
     wanted, (tensors, spec) = model.state_dict(), _read(path)
+    if prefix := _prefix(tensors, wanted, path):
+        logging.getLogger(__name__).info(f"Using the weights under '{prefix}' in {path}")
+        tensors = {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
     found = {
         key: value
         for key, value in tensors.items()
@@ -93,6 +97,27 @@ def load_weights(model: nn.Module, path: Path, name: str) -> None:
     model.load_state_dict(found, strict=False)
     if spec:
         note(model, input_spec=spec)
+
+
+def _prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], path: Path) -> str:
+    """Under which all wanted tensors lie, as "backbone." does in a checkpoint of Lightning's."""
+    shapes = {k: t.shape for k, t in wanted.items() if not k.endswith("num_batches_tracked")}
+    first = next(iter(shapes), "")
+    fitting = [
+        prefix
+        for prefix in (key.removesuffix(first) for key in tensors if key.endswith(first))
+        if all(prefix + k in tensors and tensors[prefix + k].shape == shapes[k] for k in shapes)
+    ]
+    if "" in fitting or not fitting:
+        return ""
+    chosen, *others = fitting
+    # A module that is registered twice is saved twice.
+    if any(not tensors[chosen + k].equal(tensors[other + k]) for other in others for k in shapes):
+        raise InputError(
+            f"{path} holds this model {len(fitting)} times, under "
+            f"{' and '.join(map(repr, fitting))}; save the state_dict() of the one that you mean"
+        )
+    return chosen
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], InputSpec | None]:

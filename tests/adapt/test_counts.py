@@ -7,10 +7,11 @@ import torch
 from dnc_ext import AtomConv2d, prepare
 from dnc_ext.adapt import Report, methods
 from dnc_ext.adapt.division import spatial_convolutions
-from dnc_ext.adapt.origin import Origin, record_origin
+from dnc_ext.adapt.origin import record_origin
 from dnc_ext.adapt.report import LayerReport
 from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.models import resnet10
+from dnc_ext.models.info import Origin
 
 # In thousands, as the tables print them.
 PAPER = {

@@ -280,7 +280,7 @@ def test_head_files_of_format_1_load_and_others_are_refused(tmp_path):
         with pytest.raises(InputError, match=message):
             load_head(tmp_path / "file")
     (tmp_path / "file").write_bytes(stored.read_bytes()[:-9])
-    with pytest.raises(InputError, match="cannot read"):
+    with pytest.raises(InputError, match="cut off"):
         load_head(tmp_path / "file")
 
 

@@ -102,7 +102,9 @@ def test_failed_download_is_one_line(monkeypatch):
         raise ConnectionError("no network\nand a page of advice")
 
     monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(InputError, match=r"^cannot load model 'resnet50': no network$"):
+    with pytest.raises(
+        InputError, match=r"^cannot load model 'resnet50': no network; .*--weights$"
+    ):
         load_backbone("resnet50")
 
 
