@@ -14,7 +14,7 @@ from torch.utils import data
 
 from dnc_ext.data.decoding import decode
 from dnc_ext.data.pictures import from_pillow, from_samples
-from dnc_ext.data.source import MAX_IMAGES, MAX_THREADS
+from dnc_ext.data.source import MAX_IMAGES, Source
 from dnc_ext.errors import InputError
 
 ROUNDING_SLACK = 1e-3  # resizing in floats can step just outside [0, 1]
@@ -23,7 +23,7 @@ IMAGE_KEYS, LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "
 WHOLE_SAMPLERS = data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler
 
 
-class DatasetSource:
+class DatasetSource(Source):
     """An item is an image, (image, label), or a dict of them. An image is a path, a PIL image, or
     a tensor (C, H, W), uint8 or from 0 to 1.
     """
@@ -42,11 +42,16 @@ class DatasetSource:
         if not self._keys:
             raise InputError("the Dataset is empty")
         self.names = [str(key).zfill(len(str(count))) for key in self._keys]
-        self.max_threads = 1  # a Dataset need not be thread-safe
-        if isinstance(dataset, list | tuple):
-            paths = [self._item(index)[0] for index in range(len(self.names))]
-            if all(isinstance(path, str | os.PathLike) for path in paths):
-                self.names, self.max_threads = list(map(os.fspath, paths)), MAX_THREADS
+        if isinstance(dataset, list | tuple) and all(map(self.path, range(len(self.names)))):
+            self.names = [os.fspath(self._item(index)[0]) for index in range(len(self.names))]
+        else:
+            self.max_threads = 1  # a Dataset need not be thread-safe
+
+    def path(self, index: int) -> Path | None:
+        if not isinstance(self._dataset, list | tuple):  # asking a Dataset would load its image
+            return None
+        image, _ = self._item(index)
+        return Path(image).expanduser() if isinstance(image, str | os.PathLike) else None
 
     def picture(self, index: int, size: int) -> Image.Image:
         image, _ = self._item(index)

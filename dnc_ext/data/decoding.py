@@ -1,7 +1,10 @@
 """One image file to an upright RGB picture. The content decides the format, never the name."""
 
 import logging
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -12,10 +15,14 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from dnc_ext.data.allowance import Allowance
 from dnc_ext.data.pictures import MAX_PIXELS, from_pillow, from_samples, require_pixels, resized
 from dnc_ext.errors import InputError, first_line
 
+# Such a file must decode. The last three never will, and an error beats leaving them out unseen.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".gif", ".bmp", ".avif"),
+    *(".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".dcm"),
+)
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Not all that Pillow opens: it would run Ghostscript on EPS, and take HDF5 or MPEG for images.
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "JPEG2000", "AVIF")
@@ -27,12 +34,17 @@ DRAFT_MARGIN = 3  # a JPEG decoded at this many times the final size resizes as 
 MAX_SAMPLE_BYTES = 2**30
 
 # Any number of threads then need no more memory than one image of the largest size does.
-_PIXELS_AT_ONCE = Allowance(MAX_PIXELS)
+SHARES = 64
+_SHARES, _QUEUE = threading.Semaphore(SHARES), threading.Lock()
 # imagecodecs reads interlaced PNG correctly, but passes on libpng's advice to programmers.
 logging.getLogger("imagecodecs").addFilter(lambda line: "Interlace" not in line.getMessage())
 
 
-def looks_like_image(path: Path) -> bool:
+def images_among(root: Path, names: Iterable[str]) -> list[str]:
+    return [n for n in names if n.lower().endswith(IMAGE_SUFFIXES) or _looks_like_image(root / n)]
+
+
+def _looks_like_image(path: Path) -> bool:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             return False
@@ -58,15 +70,22 @@ def decode(
     try:
         if not path.is_file():
             raise InputError("it is not a file, or a link to one")
-        with path.open("rb") as file, _PIXELS_AT_ONCE.borrower() as borrow:
+        with path.open("rb") as file, ExitStack() as held:
             read = _read_tiff if _is_tiff(file) else partial(_read_other, size=least)
-            return resized(crop(_upright(*read(file, borrow))), size)
+            return resized(crop(_upright(*read(file, partial(_borrow, held)))), size)
     except UnidentifiedImageError as error:
         raise InputError(
             f"cannot read the image {path}: it is damaged, or in an unsupported format"
         ) from error
     except Exception as error:  # each decoder has its own types for a damaged file
         raise InputError(f"cannot read the image {path}: {first_line(error)}") from error
+
+
+def _borrow(held: ExitStack, pixels: int) -> None:
+    shares = math.ceil(SHARES * pixels / MAX_PIXELS)
+    with _QUEUE:  # one waits at a time, or small images would starve a large one
+        for _ in range(shares):
+            held.enter_context(_SHARES)
 
 
 def _upright(picture: Image.Image, orientation: int) -> Image.Image:

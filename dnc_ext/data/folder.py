@@ -5,23 +5,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from PIL import Image
-
-from dnc_ext.data.decoding import decode, looks_like_image
-from dnc_ext.data.source import MAX_IMAGES, MAX_THREADS
+from dnc_ext.data.decoding import images_among
+from dnc_ext.data.source import MAX_IMAGES, Source
 from dnc_ext.errors import InputError, first_line
 
-# Such a file must decode. The last three never will, and an error beats leaving them out unseen.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".gif", ".bmp", ".avif"),
-    *(".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".dcm"),
-)
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 
 
-class FolderSource:
-    max_threads = MAX_THREADS
-
+class FolderSource(Source):
     def __init__(self, root: Path) -> None:
         """`root` may also be one image."""
         self._is_file = root.is_file()
@@ -32,9 +23,6 @@ class FolderSource:
 
     def path(self, index: int) -> Path:
         return self.root / self.names[index]
-
-    def picture(self, index: int, size: int) -> Image.Image:
-        return decode(self.path(index), size)
 
     def labeling(self) -> tuple[list[str], list[int]] | str:
         if self._is_file:
@@ -56,11 +44,7 @@ def image_names(root: Path) -> list[str]:
         raise InputError(f"cannot read {error.filename}: {first_line(error)}") from error
     if len(names) > MAX_IMAGES:
         raise InputError(f"{root} is past the limit of {MAX_IMAGES:,} files and folders")
-    return sorted(
-        name
-        for name in names
-        if name.lower().endswith(IMAGE_SUFFIXES) or looks_like_image(root / name)
-    )
+    return sorted(images_among(root, names))
 
 
 def is_left_out(name: str) -> bool:

@@ -121,9 +121,9 @@ class ImageSet:
 
     def digest(self) -> str:
         """Of the names, labels and files' lengths: tells sets apart without decoding them."""
-        path = getattr(self._source, "path", None)
+        paths = map(self._source.path, self._indices)
         try:
-            lengths = [path(index).stat().st_size for index in self._indices] if path else None
+            lengths = [path.stat().st_size for path in paths if path] or None
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {first_line(error)}") from error
         labels = None if self.labels is None else self.labels.tolist()

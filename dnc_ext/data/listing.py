@@ -4,10 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
-
-from dnc_ext.data.decoding import decode
-from dnc_ext.data.source import MAX_THREADS
+from dnc_ext.data.source import Source
 
 
 class Entry(NamedTuple):
@@ -16,9 +13,7 @@ class Entry(NamedTuple):
     label: str
 
 
-class ListedSource:
-    max_threads = MAX_THREADS
-
+class ListedSource(Source):
     def __init__(self, entries: Iterable[Entry], classes: Sequence[str] | None = None) -> None:
         """`classes` gives the labels' order, which is otherwise string order."""
         self._entries = sorted(entries)
@@ -27,9 +22,6 @@ class ListedSource:
 
     def path(self, index: int) -> Path:
         return self._entries[index].path
-
-    def picture(self, index: int, size: int) -> Image.Image:
-        return decode(self.path(index), size)
 
     def labeling(self) -> tuple[list[str], list[int]]:
         positions = {name: label for label, name in enumerate(self.classes)}

@@ -1,32 +1,41 @@
 """Where a set's images come from, and reading many of them on several threads."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
+from dnc_ext.data.decoding import decode
 from dnc_ext.data.pictures import resized
 from dnc_ext.models import InputSpec
 
 MAX_IMAGES = 1_500_000  # room for ImageNet
-MAX_THREADS = 8
 BLOCK_IMAGES, BLOCK_PIXELS = 16, 2**20  # the most that a thread takes at a time
 BLOCKS_AHEAD = 4  # for each thread
 
 
-class Source(Protocol):
+class Source(ABC):
     names: list[str]
-    max_threads: int
+    max_threads = 8
+
+    @abstractmethod
+    def labeling(self) -> tuple[list[str], list[int]] | str:
+        """The classes and each image's position among them, or why there are none."""
+
+    def path(self, index: int) -> Path | None:
+        """The image's file, if it has one."""
+        return None
 
     def picture(self, index: int, size: int) -> Image.Image:
         """The image in RGB. It is about to be resized to `size`, which a decoder may exploit."""
-
-    def labeling(self) -> tuple[list[str], list[int]] | str:
-        """The classes and each image's position among them, or why there are none."""
+        path = self.path(index)
+        assert path
+        return decode(path, size)
 
 
 def read(source: Source, index: int, spec: InputSpec) -> np.ndarray:
@@ -39,7 +48,7 @@ def decoded_blocks(source: Source, indices: Sequence[int], spec: InputSpec) -> I
     They come in order, so the same bad file is named each time.
     """
 
-    def decode(block: Sequence[int]) -> np.ndarray:
+    def stacked(block: Sequence[int]) -> np.ndarray:
         return np.stack([read(source, index, spec) for index in block])
 
     count = max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
@@ -48,7 +57,7 @@ def decoded_blocks(source: Source, indices: Sequence[int], spec: InputSpec) -> I
     pending: deque[Future[np.ndarray]] = deque()
     try:
         for start in range(0, len(indices), count):
-            pending.append(pool.submit(decode, indices[start : start + count]))
+            pending.append(pool.submit(stacked, indices[start : start + count]))
             if len(pending) > BLOCKS_AHEAD * threads:
                 yield pending.popleft().result()
         while pending:

@@ -12,7 +12,6 @@ from PIL import ExifTags, Image
 
 from dnc_ext import load_images
 from dnc_ext.data import decoding, pictures, source
-from dnc_ext.data.allowance import Allowance
 from dnc_ext.errors import InputError
 from tests.pictures import noise, save
 
@@ -197,7 +196,7 @@ def test_threads_share_one_allowance_of_pixels(tmp_path, monkeypatch, write):
 
     for index in range(6):
         write(tmp_path / f"{index}.png")
-    monkeypatch.setattr(decoding, "_PIXELS_AT_ONCE", Allowance(2 * SIZE * SIZE))
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 2 * SIZE * SIZE)
     monkeypatch.setattr(decoding, "resized", resized)
     monkeypatch.setattr(source, "BLOCK_IMAGES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
