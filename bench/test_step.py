@@ -9,7 +9,7 @@ from dnc_ext.models import preprocessing_of
 from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.training.memory import reusing_memory
 from dnc_ext.training.recipe import Settings
-from dnc_ext.training.step import Step, record_cuda_graph
+from dnc_ext.training.step import Step
 from dnc_ext.training.student import Student
 
 IMAGES = 64  # two views of each
@@ -67,7 +67,7 @@ def captured_step(size, algorithm, compiled=False):
         step.student.network = torch.compile(step.student.model)
     gradients(step)  # first-use checks and autotuning take memory that no later step does
     torch.cuda.reset_peak_memory_stats()
-    step.capture(record_cuda_graph)
+    assert step.capture()
     return step, f"{(torch.cuda.max_memory_allocated() - others) / 1e9:.2f} GB"
 
 

@@ -3,11 +3,10 @@
 Each collective must be reached by every rank, with tensors on the device of its backend.
 """
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dnc_ext.errors import DncError, InputError, first_line
+
+Value = TypeVar("Value")
 
 
 def ranks() -> int:
@@ -62,14 +63,12 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
         tensor.detach().copy_(values)
 
 
-def broadcast_bytes(content: bytes, device: torch.device) -> bytes:
-    """Rank 0's `content`."""
-    if ranks() == 1:
-        return content
-    broadcast([length := torch.tensor(len(content), device=device)])
-    padded = bytearray(content if leads() else int(length)) + b"\0"  # frombuffer needs a byte
-    broadcast([values := torch.frombuffer(padded, dtype=torch.uint8).to(device)])
-    return values[:-1].cpu().numpy().tobytes()
+def shared(value: Value) -> Value:
+    """Rank 0's `value`, which must pickle."""
+    values = [value]
+    if ranks() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
 def anywhere(flags: Iterable[bool], device: torch.device) -> list[bool]:
@@ -82,7 +81,7 @@ def anywhere(flags: Iterable[bool], device: torch.device) -> list[bool]:
 
 def require_same(values: dict[str, Any], device: torch.device) -> None:
     """Raises on every rank if one of these JSON values differs between any two."""
-    first = json.loads(broadcast_bytes(json.dumps(values).encode(), device))
+    first = shared(values)
     differences = anywhere((values.get(name) != value for name, value in first.items()), device)
     for name, differs in zip(first, differences, strict=True):
         if differs:

@@ -21,3 +21,16 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit into a one-line message of ours."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0]
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """On any device. Only CUDA's allocator has an error class for it; the others have words."""
+    words = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "alloc_failed",
+        "bad_alloc",
+    )
+    said = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in words)
+    return said or isinstance(error, MemoryError)

@@ -47,7 +47,8 @@ class FastPath(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """The best dtype for inputs. float32 always serves."""
-        return torch.bfloat16 if self.precision == "bfloat16" else torch.float32
+        narrow = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+        return narrow.get(self.precision, torch.float32)
 
     @property
     def kernels(self) -> dict[str, int]:

@@ -13,10 +13,10 @@ def check_precision(name: str) -> None:
 
 
 def resolve_precision(name: str, device: torch.device) -> str:
-    """The type of the products' operands: "float32", "bfloat16" or "int16". Sums are wider."""
+    """The type of the products' operands: "float32", "bfloat16", "float16" or "int16"."""
     check_precision(name)
     if name != "auto":
         return name
     if device.type == "cuda":
-        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float32"
+        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     return "float32"

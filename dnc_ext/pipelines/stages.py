@@ -1,6 +1,5 @@
 """The steps that the commands and a grid's cells share."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from dnc_ext import models
 from dnc_ext.checkpoint_file import summary_of
 from dnc_ext.data import ImageSet
+from dnc_ext.devices import choose_device as choose_device
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Episodes, Score, sample_episodes
 from dnc_ext.fewshot.evaluation import classify
@@ -22,21 +22,6 @@ SHOTS = (5, 1)  # the most first, so that a class too small is told all that it 
 
 Say = Callable[[str], None]  # tells the user a line
 Summaries = dict[str, dict[str, float]]  # "mean" and "ci95", for "1-shot" and so on
-
-
-def choose_device(name: str) -> torch.device:
-    """Under torchrun, a GPU without an index is this process's own."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and "LOCAL_RANK" in os.environ:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    names = ["cpu"]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        indices = range(torch.accelerator.device_count())
-        names += [accelerator.type, *(f"{accelerator.type}:{index}" for index in indices)]
-    if name not in names:
-        raise InputError(f"there is no device '{name}'; torch finds {', '.join(names)} here")
-    return torch.device(name)
 
 
 def ready_backend(device: torch.device, algorithm: str) -> str:

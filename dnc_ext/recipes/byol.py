@@ -21,6 +21,7 @@ class BYOL(PaperRecipe):
         self.projector = _head(student.width(), rng).to(student.device)
         self.predictor = _head(PROJECTED, rng).to(student.device)
         self.target = MovingAverage(student.model)
+        self.target_network = student.at_precision(self.target)
         self.target_projector = MovingAverage(self.projector)
         self.heads.extend([self.projector, self.predictor, self.target, self.target_projector])
 
@@ -29,7 +30,7 @@ class BYOL(PaperRecipe):
 
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         features, halves = self.student.features, views.chunk(2)  # each has its own statistics
-        targets = [self.target_projector(features(half, self.target)) for half in halves]
+        targets = [self.target_projector(features(half, self.target_network)) for half in halves]
         predictions = [self.predictor(self.projector(features(half))) for half in halves]
         return byol_loss(predictions[0], targets[1]) + byol_loss(predictions[1], targets[0])
 

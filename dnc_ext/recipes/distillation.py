@@ -31,6 +31,7 @@ class DynamicDistillation(SourceRecipe):
         super().__init__(student, settings, source)
         self.classifier = self.source_classifier()
         self.teacher = MovingAverage(student.model)
+        self.teacher_network = student.at_precision(self.teacher)
         self.teacher_classifier = MovingAverage(self.classifier)
         self.heads.extend([self.classifier, self.teacher, self.teacher_classifier])
 
@@ -56,18 +57,21 @@ class DynamicDistillation(SourceRecipe):
         return {
             "index": index.repeat(2),
             "draws": torch.cat([weak.draw(rng, count, size), strong]),
-            "hue": torch.from_numpy(rng.uniform(-HUE, HUE, count)).float() * jittered,
+            "hue": torch.from_numpy(rng.uniform(-HUE, HUE, count).astype("float32")) * jittered,
             "source": source,
             "source_draws": weak.draw(rng, len(source), size),
             "labels": self.source.labels[source],
             "weight": torch.tensor(min(1.0, 1.5 * (1 - cosine(step / settings.steps)))),
         }
 
+    def pass_views(self) -> int:
+        return 2 * self.settings.batch_size
+
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         weak, strong = views.chunk(2)
         strong = turn_hue(strong, batch["hue"], self.student.affine)
         source = self.source_views(batch)
-        taught = self.teacher_classifier(self.student.features(weak, self.teacher))
+        taught = self.teacher_classifier(self.student.features(weak, self.teacher_network))
         logits = self.classifier(self.student.features(torch.cat([source, strong])))
         supervised = F.cross_entropy(logits[: len(source)], batch["labels"])
         distilled = F.cross_entropy(logits[len(source) :], (taught / TEMPERATURE).softmax(1))

@@ -62,28 +62,37 @@ class MapStudent(Student):
     """A backbone that trains, on augmented views."""
 
     def __init__(
-        self, model: nn.Module, images: ImageSet, preprocessing: Preprocessing, progress: bool
+        self,
+        model: nn.Module,
+        images: ImageSet,
+        preprocessing: Preprocessing,
+        precision: str,
+        progress: bool,
     ) -> None:
         pixels = images.pixels(OVERSIZE * preprocessing.size, progress=progress)
-        super().__init__(FeatureMaps(model), pixels, preprocessing)
+        super().__init__(FeatureMaps(model), pixels, preprocessing, precision)
 
     def views(self, index: Tensor, draws: Tensor, fetched: Tensor | None = None) -> Tensor:
         return F.avg_pool2d(super().views(index, draws, fetched), OVERSIZE)
 
     def maps(self, views: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
-            return self.network(views)
+        return self.network(views)
 
 
 class FrozenStudent(Student):
     """A backbone that does not train. Its maps are computed once, and so are not augmented."""
 
     def __init__(
-        self, model: nn.Module, images: ImageSet, preprocessing: Preprocessing, progress: bool
+        self,
+        model: nn.Module,
+        images: ImageSet,
+        preprocessing: Preprocessing,
+        precision: str,
+        progress: bool,
     ) -> None:
         pixels = images.pixels(preprocessing.size, progress=progress)
         self._maps = embed_maps(model, images, size=preprocessing.size, progress=progress)
-        super().__init__(FeatureMaps(model), pixels, preprocessing)
+        super().__init__(FeatureMaps(model), pixels, preprocessing, precision)
 
     def views(self, index: Tensor, draws: Tensor, fetched: Tensor | None = None) -> Tensor:
         return self._maps[index]

@@ -45,6 +45,7 @@ def meta_train(
     learning_rate: float | None = None,
     size: int | None = None,
     seed: int = 0,
+    precision: str = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Training:
@@ -76,7 +77,9 @@ def meta_train(
         learning_rate=learning_rate,
         progress=progress,
     )
-    student = (MapStudent if trains else FrozenStudent)(model, images, preprocessing, progress)
+    student = (MapStudent if trains else FrozenStudent)(
+        model, images, preprocessing, precision, progress
+    )
     recipe = kind(student, settings, head.to(device_of(model)), drawn, (validation, episodes))
     with evaluating(head):
         if isinstance(recipe, PretrainedEpisodic):

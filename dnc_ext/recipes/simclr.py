@@ -25,6 +25,9 @@ class SimCLR(PaperRecipe):
     def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
         return momentum_sgd(parameters, rate)
 
+    def pass_views(self) -> int:
+        return 2 * self.settings.batch_size
+
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         return nt_xent(self.projector(self.student.features(views)), TEMPERATURE)
 

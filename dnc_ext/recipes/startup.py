@@ -157,19 +157,15 @@ class Startup(SourceRecipe):
     def _draws(self, index: Tensor, rng: np.random.Generator) -> Tensor:
         return self.settings.augmentation.draw(rng, len(index), self.student.preprocessing.size)
 
-    def _features(self, views: Tensor) -> Tensor:
-        """Unfused: live statistics leave nothing to fuse, and each check would trace anew."""
-        return self.student.features(views, self.student.model)
-
     def _target_loss(self, views: Tensor, batch: Batch) -> Tensor:
-        features = torch.cat([self._features(half) for half in views.chunk(2)])
+        features = torch.cat([self.student.features(half) for half in views.chunk(2)])
         log_odds = self.classifier(features).log_softmax(1)
         divergence = F.kl_div(log_odds, batch["soft"], reduction="batchmean")
         return divergence + nt_xent(self.projector(features), TEMPERATURE)
 
     def _source_loss(self, batch: Batch) -> Tensor:
         views = self.source_views(batch)
-        return F.cross_entropy(self.classifier(self._features(views)), batch["labels"])
+        return F.cross_entropy(self.classifier(self.student.features(views)), batch["labels"])
 
 
 def _held(images: int, share: float) -> int:

@@ -13,6 +13,7 @@ from dnc_ext.checkpoint_file import summary_of
 from dnc_ext.data import ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.models import preprocessing_of
+from dnc_ext.ops.precision import check_precision
 from dnc_ext.recipes.byol import BYOL
 from dnc_ext.recipes.distillation import DynamicDistillation
 from dnc_ext.recipes.neighbors.recipe import Neighbors
@@ -47,6 +48,7 @@ def conform(
     rotate: bool = False,
     min_crop: float | None = None,
     protocol: str = "paper",
+    precision: str = "auto",
     source: ImageSet | Dataset | None = None,
     source_classifier: nn.Linear | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -67,6 +69,7 @@ def conform(
     """
     _check_options(recipe, steps, seed, batch_size, learning_rate, min_crop)
     check_protocol(recipe, protocol)
+    check_precision(precision)
     _check_model(model)
     kind, preprocessing = RECIPES[recipe], preprocessing_of(model, size)
     _require_integer("size", preprocessing.size, 3)
@@ -90,7 +93,7 @@ def conform(
 
     def on_device(images: ImageSet) -> Student:
         pixels = images.pixels(preprocessing.size, progress=settings.progress)
-        return Student(model, pixels, preprocessing)
+        return Student(model, pixels, preprocessing, precision)
 
     student, extra = on_device(images), []
     student.unite()

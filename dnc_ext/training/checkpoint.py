@@ -57,6 +57,7 @@ class Checkpoint:
             "done": position.done,
             "findings": self.recipe.findings,
             "notes": self.recipe.notes,
+            "loss_scaling": self.step.scaler.state_dict(),
         }
         packed = {
             name: tensor.detach().to("cpu", copy=True).contiguous()
@@ -79,7 +80,7 @@ class Checkpoint:
             self.save(Position())
             return Position()
         try:
-            return self._load(distributed.broadcast_bytes(content, device))
+            return self._load(distributed.shared(content))
         except InputError:
             raise
         except SafetensorError as error:
@@ -94,7 +95,13 @@ class Checkpoint:
             raise InputError(f"{self.path} is a safetensors file, but not a checkpoint")
         manifest = json.loads(header["__metadata__"][MANIFEST_KEY])
         self._check(manifest)
-        tensors = {key: t.to(self.step.student.device, copy=True) for key, t in stored.items()}
+        device = self.step.student.device  # mps has no float64
+        tensors = {
+            key: t.to("cpu" if t.dtype == torch.float64 else device, copy=True)
+            for key, t in stored.items()
+        }
+        if scaling := manifest.get("loss_scaling"):
+            self.step.scaler.load_state_dict(scaling)
         for name, tensor in self.step.named_changing().items():
             tensor.detach().copy_(tensors[name])
             for key, value in _section(tensors, f"optimizer/{name}/").items():

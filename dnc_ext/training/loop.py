@@ -11,14 +11,14 @@ from dnc_ext import distributed
 from dnc_ext.errors import DncError
 from dnc_ext.layers.tracing import is_watched
 from dnc_ext.models import record_preprocessing
-from dnc_ext.ops import native
 from dnc_ext.progress import progress_bar
+from dnc_ext.training.capture import has_graphs
 from dnc_ext.training.checkpoint import Checkpoint, Position
 from dnc_ext.training.identity import identify
 from dnc_ext.training.interrupt import deferring_interrupt
 from dnc_ext.training.memory import returning_memory, weighing_step
 from dnc_ext.training.recipe import Recipe
-from dnc_ext.training.step import Step, record_cuda_graph, snapshot
+from dnc_ext.training.step import Step, snapshot
 
 GPU_READ_STEPS = 25  # the host waits for a GPU's losses only this often
 
@@ -41,7 +41,8 @@ class Training:
     ranks: int  # how many processes shared each batch
     findings: dict[str, float]  # `neighbors`: how "far" the images were judged to be, 0 to 1
     notes: list[str]  # sentences for the user
-    precision: str
+    precision: str  # of the products, as they ran
+    kernels: dict[str, int]  # how many layers each served
     fused_norms: int
     fusion_refusal: str | None  # why the model ran unfused, if it did
     captured: bool  # whether the steps were replays of a CUDA graph
@@ -68,10 +69,10 @@ def train(
     undo = snapshot(step.changing())
     with student.modes(recipe.live_statistics, recipe.dropout), student.working():
         try:
-            if captured := capture and _can_capture(recipe):
-                step.capture(record_cuda_graph)
+            _tune(recipe)
+            captured = capture and _can_capture(recipe) and step.capture()
             losses = _take_steps(step, saved)
-            fusion = student.network.fusion
+            coverage, kernels = student.network.coverage, student.network.kernels
             recipe.finish()
             distributed.broadcast(step.changing())
         except BaseException as error:
@@ -96,9 +97,10 @@ def train(
         ranks=distributed.ranks(),
         findings=recipe.findings,
         notes=recipe.notes,
-        precision=str(student.dtype).removeprefix("torch."),
-        fused_norms=fusion.norms,
-        fusion_refusal=fusion.refusal,
+        precision=student.network.precision,
+        kernels=kernels,
+        fused_norms=coverage.norms,
+        fusion_refusal=coverage.refusal,
         captured=captured,
         losses=losses,
     )
@@ -152,6 +154,11 @@ def _can_capture(recipe: Recipe) -> bool:
     """A replay runs no Python, so it would skip hooks, dropout's choices and the other ranks."""
     student = recipe.student
     needs_python = recipe.dropout or any(map(is_watched, student.model.modules()))
-    if needs_python or distributed.ranks() > 1:
-        return False
-    return student.pixels.is_cuda and native.available(student.device)
+    return has_graphs(student.device) and not needs_python and distributed.ranks() == 1
+
+
+def _tune(recipe: Recipe) -> None:
+    """Chooses the kernels for the batch that the model will see in each step."""
+    student, size = recipe.student, recipe.student.preprocessing.size
+    views = math.ceil(recipe.pass_views() / distributed.ranks())
+    _shape = views, student.pixels.shape[-1], size, size

@@ -96,6 +96,10 @@ class Recipe(ABC):
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         """This runs inside the CUDA graph, so it may not wait for the device."""
 
+    def pass_views(self) -> int:
+        """How many views the model trains on in one call. Kernels are tuned for that batch."""
+        return self.settings.batch_size
+
     def begin(self) -> None:  # noqa: B027
         """Runs before the first step, so not after a resume from a later one."""
 
@@ -126,5 +130,5 @@ def linear(inputs: int, outputs: int, rng: np.random.Generator) -> nn.Linear:
     """Starts as nn.Linear does, but not from the global generator."""
     layer = nn.Linear(inputs, outputs, device="meta").to_empty(device="cpu").requires_grad_(False)
     for parameter in layer.parameters():
-        parameter.copy_(torch.from_numpy(rng.uniform(-1, 1, parameter.shape) / inputs**0.5))
+        parameter.numpy()[:] = rng.uniform(-1, 1, parameter.shape) / inputs**0.5
     return layer.requires_grad_()

@@ -6,17 +6,15 @@ import torch
 from torch import Tensor
 
 from dnc_ext import distributed
-from dnc_ext.errors import DncError, InputError, first_line
+from dnc_ext.errors import InputError
 from dnc_ext.training.augmentation import rotate
+from dnc_ext.training.capture import record_cuda_graph
 from dnc_ext.training.placement import RemotePixels
 from dnc_ext.training.recipe import Batch, Recipe
 from dnc_ext.training.source import SourceRecipe
 from dnc_ext.training.student import changing
 
-WARM_UP_RUNS = 3
-
-# Takes a function without arguments and returns one that does the same work again.
-Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+FIRST_LOSS_SCALE = 2.0**12  # torch starts at 2¹⁶, and would skip the first of only 60 steps
 
 
 class Step:
@@ -30,8 +28,10 @@ class Step:
             raise InputError(f"the learning rate {self.peak_rate} is past the range of float32")
         self.rate = torch.zeros((), device=self.student.device)
         self.optimizer = recipe.optimizer(self.parameters, self.rate)
-        # Or torch warns, at the first warm-up step, that a capturable optimiser ran uncaptured.
-        vars(self.optimizer)["_warned_capturable_if_run_uncaptured"] = True
+        self.scaler = self._new_scaler()
+        if self.scaler.is_enabled() and isinstance(self.optimizer, torch.optim.SGD):
+            for parameter in self.parameters:  # fused SGD leaves it unset if it skips a first step
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self._update, self._captured = self.update, False
 
     @property
@@ -81,9 +81,10 @@ class Step:
             loss = self.recipe.loss(views, batch)
         if not loss.requires_grad:
             raise InputError("the model's features depend on no parameter that requires grad")
-        loss.backward()
+        self.scaler.scale(loss).backward()
         distributed.average([p.grad for p in self.parameters if p.grad is not None])
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)  # a fused one skips an overflow without asking the host
+        self.scaler.update()
         return loss.detach()
 
     def changing(self) -> list[Tensor]:
@@ -94,18 +95,20 @@ class Step:
         parts = {"model": changing(self.student.model), "heads": changing(self.recipe.heads)}
         return {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()}
 
-    def capture(self, record: Recorder) -> None:
+    def capture(self) -> bool:
         """Before the first step: makes every step a replay of one update, on fixed buffers."""
         self._captured = True
         buffers = {name: tensor.clone() for name, tensor in self.draw(0).items()}
-        restore = snapshot(self.changing())
-        try:
-            replay = record(lambda: self.update(buffers))
-        finally:  # recording runs the update, and that must not count
-            restore()
-            for state in self.optimizer.state.values():
-                for tensor in state.values():
-                    tensor.zero_()
+        restore, scaling = snapshot(self.changing()), self.scaler.state_dict()
+        replay = record_cuda_graph(lambda: self.update(buffers))
+        restore()  # recording runs the update, and that must not count
+        for state in self.optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+        if replay is None:  # which may have left the scaler half-way through a step
+            self._captured, self.scaler = False, self._new_scaler()
+            return False
+        self.scaler.load_state_dict(scaling)
 
         def update(batch: Batch) -> Tensor:
             for name, tensor in batch.items():
@@ -113,6 +116,12 @@ class Step:
             return replay().clone()
 
         self._update = update
+        return True
+
+    def _new_scaler(self) -> torch.amp.GradScaler:
+        """Small gradients vanish in float16, unless the loss is scaled up."""
+        narrow = self.student.dtype == torch.float16
+        return torch.amp.GradScaler(self.student.device.type, FIRST_LOSS_SCALE, enabled=narrow)
 
 
 def snapshot(tensors: list[Tensor]) -> Callable[[], None]:
@@ -124,26 +133,3 @@ def snapshot(tensors: list[Tensor]) -> Callable[[], None]:
             tensor.detach().copy_(value)
 
     return restore
-
-
-def record_cuda_graph(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """The `Recorder` for the current GPU."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(WARM_UP_RUNS):  # builds, checks and packs; creates the optimiser's state
-            run()
-    torch.cuda.current_stream().wait_stream(stream)
-    try:
-        with torch.cuda.graph(graph, stream=stream):
-            result = run()
-    except RuntimeError as error:
-        raise DncError(
-            f"the step cannot be captured in a CUDA graph ({first_line(error)}); pass capture=False"
-        ) from error
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from dnc_ext import distributed
 from dnc_ext.data import normalize
 from dnc_ext.data.pixel_file import PixelFile
 from dnc_ext.inference.embedding import join_features
-from dnc_ext.layers.fusion import fuse
+from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models import Preprocessing, device_of, evaluating, features
 from dnc_ext.ops.augment import augment, normalising_affine
 from dnc_ext.progress import progress_bar
@@ -24,14 +23,18 @@ EMBED_PIXELS = 128 * 64 * 64  # in a batch on a CPU; a GPU takes 16 times as man
 
 class Student:
     def __init__(
-        self, model: nn.Module, pixels: Tensor | PixelFile, preprocessing: Preprocessing
+        self,
+        model: nn.Module,
+        pixels: Tensor | PixelFile,
+        preprocessing: Preprocessing,
+        precision: str = "auto",
     ) -> None:
-        self.model = model
-        self.network = fuse(model)
+        self.model, self.precision = model, precision
+        self.network = self.at_precision(model)
         self.preprocessing = preprocessing
         self.device = device_of(model)
         self.pixels = place(pixels, self.device)  # (N, size, size, 3), uint8
-        self.dtype = torch.bfloat16 if _has_bfloat16(self.device) else torch.float32
+        self.dtype = self.network.dtype
         self.affine = normalising_affine(preprocessing.mean, preprocessing.std).to(self.device)
         self._spreading = self._united = False
 
@@ -54,18 +57,14 @@ class Student:
 
     def features(self, views: Tensor, network: nn.Module | None = None) -> Tensor:
         """(views, d) in float32, computed in `self.dtype` by the model, or by a stand-in for it."""
-        return self.spread(partial(self._features, network or self.network), views)
+        return self.spread(lambda part: features(network or self.network, part).float(), views)
 
     def spread(self, function: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """`function(views)`, which calls the model. Within a step, the ranks share the views."""
         return distributed.spread(function, views) if self._spreading else function(views)
 
-    def _features(self, network: nn.Module, views: Tensor) -> Tensor:
-        if self.dtype == torch.float32:
-            return features(network, views).float()
-        # A CUDA graph must hold the casts of the weights, so autocast may not keep them.
-        with torch.autocast(self.device.type, self.dtype, cache_enabled=False):
-            return features(network, views).float()
+    def at_precision(self, module: nn.Module) -> FastPath:
+        return FastPath(module, self.precision, estimate=self.precision != "float32")
 
     @torch.no_grad()
     def width(self) -> int:
@@ -118,10 +117,11 @@ class Student:
     @contextmanager
     def working(self) -> Iterator[None]:
         """On this device, with memory reused, and with torch's generators put back afterwards."""
+        cards = [] if self.device.type == "cpu" else [self.device]
         with (
             reusing_memory(self.device),
             torch.cuda.device_of(self.affine),
-            torch.random.fork_rng([self.device] if self.pixels.is_cuda else []),
+            torch.random.fork_rng(cards, device_type=self.device.type if cards else "cuda"),
         ):
             yield
 
@@ -135,15 +135,11 @@ class Student:
 
     def seed_dropout(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self.pixels.is_cuda:
-            torch.cuda.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
 
 def changing(module: nn.Module) -> dict[str, Tensor]:
     """What training writes to: the parameters that require grad, and the buffers."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     return trained | dict(module.named_buffers())
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

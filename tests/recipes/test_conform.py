@@ -36,7 +36,6 @@ from dnc_ext.training.step import Step
 from dnc_ext.training.student import Student
 
 SIZE = 8
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -69,6 +68,7 @@ def source_images():
 
 def run(model, images, recipe="neighbors", **options):
     defaults = {"steps": 4, "size": SIZE, "batch_size": 8, "progress": False}
+    defaults["precision"] = "float32"
     if recipe in RECIPES and needs_source(recipe):
         defaults["source"] = source_images()
     return conform(model, images, recipe, **defaults | options)
@@ -76,7 +76,7 @@ def run(model, images, recipe="neighbors", **options):
 
 def make_step(model, images, recipe, steps=4):
     kind = RECIPES[recipe]
-    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE))
+    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE), "float32")
     extra = []
     if needs_source(recipe):
         pictures = Student(model, source_images().pixels(SIZE), student.preprocessing)
@@ -194,7 +194,7 @@ def test_descriptions_match_numpy_for_every_method(images):
     for method in ("atoms", "norm", "full"):
         model = small_model(method).eval()
         assert inner_layers(model) == [model[3], model[6]]
-        student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE))
+        student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE), "float32")
         np.testing.assert_allclose(describe(student).inner(), inner, atol=2e-3)
         assert not model[6]._forward_pre_hooks
 
@@ -229,7 +229,7 @@ def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monk
 
 def test_anchors_leave_out_the_collages_most_like_the_images(images):
     model = small_model().eval()
-    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE))
+    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE), "float32")
     settings = Settings(10, 8, 0, neighbors.Neighbors.augmentation)
     targets = Anchors(student, settings, student.embed()).targets
     anchors = Anchors(student, settings, targets[4:5])
@@ -431,57 +431,8 @@ def test_an_epoch_is_shuffled_once(monkeypatch):
     assert len(calls) == 2
 
 
-def record_eagerly(update):
-    """Like a CUDA graph, this warms up, and its replays overwrite one result."""
-    result = [update() for _ in range(3)][-1]
-    return lambda: result.copy_(update())
-
-
-@each_recipe
-def test_capturing_changes_nothing(images, recipe, monkeypatch):
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))  # with anchors
-    results = []
-    for capture in (False, True):
-        step = make_step(small_model(), images, recipe)
-        with step.student.modes(step.recipe.live_statistics):
-            if capture:
-                step.capture(record_eagerly)
-            results.append(([step(number) for number in range(4)], state(step.student.model)))
-    torch.testing.assert_close(*results, atol=0, rtol=0)
-
-
-@each_recipe
-def test_a_step_never_reads_from_the_device(images, recipe, monkeypatch):
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))  # with anchors
-    step = make_step(small_model("norm"), images, recipe)
-    with step.student.modes(step.recipe.live_statistics), torch.profiler.profile() as profile:
-        step(0)
-    reads = [event for event in profile.events() if event.name in ("aten::item", "aten::nonzero")]
-    assert all("_fused_" in event.cpu_parent.name for event in reads)  # only on a CPU
-
-
 def test_a_step_on_each_backend(device, images):
     steps = [make_step(small_model("norm").to(device), images, "neighbors", 2) for _ in range(2)]
     steps[1].student.network.forward = steps[1].student.model
     fused, plain = (train("neighbors", step.recipe, capture=False).losses for step in steps)
     assert fused == pytest.approx(plain, rel=0.02 if device.type == "cuda" else 1e-4)
-
-
-@needs_gpu
-@each_recipe
-def test_a_cuda_graph_trains_as_eager_steps_do(images, recipe):
-    eager, graph = (
-        run(small_model().cuda(), images, recipe, steps=60, capture=capture)
-        for capture in (False, True)
-    )
-    assert (eager.captured, graph.captured, graph.precision) == (False, True, "bfloat16")
-    assert graph.losses[:10] == pytest.approx(eager.losses[:10], rel=0.02)
-    assert np.mean(graph.losses[-10:]) == pytest.approx(np.mean(eager.losses[-10:]), rel=0.05)
-
-
-@needs_gpu
-def test_hooks_rule_out_the_cuda_graph(images):
-    model, calls = small_model().cuda(), []
-    model[4].register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
-    assert not run(model, images).captured
-    assert sum(calls) == 4

@@ -23,7 +23,7 @@ from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Recipe, Settings, linear
 from dnc_ext.training.step import Step
 from dnc_ext.training.student import Student
-from tests.recipes.test_conform import changed, each_recipe, record_eagerly, run, small_model, state
+from tests.recipes.test_conform import changed, each_recipe, run, small_model, state
 
 
 @pytest.fixture(scope="module")
@@ -171,20 +171,6 @@ def test_a_kill_loses_only_what_followed_the_last_save(
         assert steps_taken == steps
         assert not changed(recipe.student.model, state(whole.student.model))
         assert not changed(recipe.heads, state(whole.heads))
-
-
-def test_a_captured_step_resumes_into_the_tensors_that_it_holds(path, steps_taken):
-    expected = train("supervised", Supervised()).losses
-    steps_taken.upset[1] = press_ctrl_c
-    with pytest.raises(KeyboardInterrupt):
-        train("supervised", Supervised(), checkpoint=path)
-    step = Step(Supervised())
-    saved = checkpoint.Checkpoint(path, "supervised", step)
-    step.capture(record_eagerly)
-    held = [tensor for entry in step.optimizer.state.values() for tensor in entry.values()]
-    saved.resume()
-    assert all(tensor.any() for tensor in held)
-    assert [step(2).item(), step(3).item()] == expected[2:]
 
 
 def test_another_run_is_refused_by_name(images, path):

@@ -38,7 +38,7 @@ class Neighbors(Recipe):
         upright, mirrored = look("upright"), look("mirrored")
         rows = distinct(upright.outer(), mirrored.outer())
         originals = upright.subset(rows), mirrored.subset(rows)
-        judgement = _agreed(judge(*originals), settings.earlier, student.device)
+        judgement = _agreed(judge(*originals), settings.earlier)
         self.far = judgement.far
         if not settings.steps_given:
             steps = round(NEAR_STEPS + (FAR_STEPS - NEAR_STEPS) * self.far)
@@ -78,6 +78,9 @@ class Neighbors(Recipe):
         index = torch.cat([firsts, self.teacher.partners[firsts, ranks]])
         batch = {"index": index, "targets": neighbor_targets(self.teacher.vectors[index])}
         return batch | {"anchors": self.anchors.draw(step)} if self.anchors else batch
+
+    def pass_views(self) -> int:
+        return 2 * self.settings.batch_size + (self.anchors.count if self.anchors else 0)
 
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         if not self.anchors:
@@ -128,8 +131,7 @@ class Neighbors(Recipe):
         self.teacher = Teacher(**state)
 
 
-def _agreed(found: Judgement, earlier: dict[str, float], device: torch.device) -> Judgement:
+def _agreed(found: Judgement, earlier: dict[str, float]) -> Judgement:
     """Rank 0's, and that of the run that resumes: another device's rounding can move it."""
     values = [earlier.get(name, value) for name, value in asdict(found).items()]
-    distributed.broadcast([shared := torch.tensor(values, dtype=torch.float64, device=device)])
-    return Judgement(*shared.tolist())
+    return distributed.shared(Judgement(*values))

@@ -38,6 +38,8 @@ def whiten(rows: Tensor) -> Tensor:
     A few directions, such as overall colour, would otherwise decide every neighbour. Subspace
     iteration finds them in time that grows in step with the rows.
     """
+    if rows.is_mps:  # which has QR and SVD only in the latest torch
+        return whiten(rows.cpu()).to(rows.device)
     rows = rows - rows.mean(0)
     width = min(COMPONENTS + SPARE_COMPONENTS, *rows.shape)
     basis = torch.randn(len(rows), width, generator=torch.Generator().manual_seed(0)).to(rows)
