@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from bench.cuda_layers import BATCHES, MODELS, Layer, label, layers_of
-from dnc_ext.ops.conv_plan import make_plan
+from bench.cuda_layers import MODELS, algorithm, label, layers_of, paper
+from dnc_ext.ops.conv.table import make_plan
+from dnc_ext.ops.conv.trial import Trial
 
 RESNET = [shape for shape in layers_of("resnet18") if shape.stride == (1, 1)]
 
@@ -17,58 +18,35 @@ def gpu(monkeypatch):
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def race_ways(race, table, layer, ways, *, peer="cuDNN", ratio):
-    """Returns the seconds of each way, and the notes that will be printed beside them."""
-    errors = {name: layer.errors(way)[-1] for name, way in ways.items()}
-    notes = {name: f"dD error {error:.1e}" for name, error in errors.items()}
-    notes["auto"] += ", " + " + ".join(make_plan("auto", layer.shape, layer.device))
-    if peer == "cuDNN" and errors["auto"] > 1.1 * errors[peer]:
-        notes["auto"] += ", LESS EXACT"
-    runners = {name: layer.runner(way) for name, way in ways.items()}
-    options = {"ratio": ratio, "rounds": 9, "calls": layer.calls, "notes": notes}
-    return race(table, label(layer.shape), runners, ours="auto", peer=peer, **options), notes
-
-
-def algorithms(layer, *names):
-    return {"cuDNN" if n == "composed" else n: layer.both(layer.algorithm(n)) for n in names}
-
-
-@pytest.mark.parametrize("shape", RESNET, ids=label)
-def test_backward(race, gpu, shape):
-    layer = Layer(shape, gpu)
-    chosen = make_plan("auto", shape, gpu).backward
-    auto = layer.cudnn_backward if chosen == "composed" else layer.backward(chosen)
-    ways = {"auto": auto, "fused": layer.backward("fused"), "cuDNN": layer.cudnn_backward}
-    race_ways(race, "ResNet-18's layers on the GPU, backward", layer, ways, ratio=1.5)
+def race_auto(race, table, shape, gpu, *, peer="cuDNN", ratio):
+    """Both passes of `auto` and of the peer, each checked against float64 first."""
+    trial = Trial(shape, gpu)
+    ways = {"auto": algorithm("auto"), peer: algorithm("composed") if peer == "cuDNN" else paper}
+    notes = {name: f"dD error {trial.errors(way)[-1]:.1e}" for name, way in ways.items()}
+    notes["auto"] += ", " + " + ".join(make_plan("auto", shape, gpu))
+    runners = {name: trial.runner(way) for name, way in ways.items()}
+    options = {"ratio": ratio, "rounds": 9, "calls": trial.calls, "notes": notes}
+    return race(table, label(shape), runners, ours="auto", peer=peer, **options)
 
 
 @pytest.mark.parametrize("shape", RESNET, ids=label)
 def test_forward_and_backward(race, gpu, shape):
-    layer = Layer(shape, gpu)
-    ways = algorithms(layer, "auto", "fused", "composed")
-    race_ways(race, "ResNet-18's layers on the GPU, both passes", layer, ways, ratio=1.4)
+    race_auto(race, "ResNet-18's layers on the GPU, both passes", shape, gpu, ratio=1.4)
 
 
 @pytest.mark.parametrize("shape", RESNET, ids=label)
 def test_against_the_papers_form(race, gpu, shape):
-    layer = Layer(shape, gpu)
-    ways = {**algorithms(layer, "auto", "fused"), "paper": layer.both(layer.paper)}
-    race_ways(race, "The same against the paper's form", layer, ways, peer="paper", ratio=20)
+    race_auto(race, "The same against the paper's form", shape, gpu, peer="paper", ratio=20)
 
 
 @pytest.mark.parametrize("shape", layers_of("convnext_tiny"), ids=label)
 def test_depthwise(race, gpu, shape):
-    layer = Layer(shape, gpu)
-    ways = algorithms(layer, "auto", "fused", "composed")
-    race_ways(race, "7×7 depthwise layers on the GPU, both passes", layer, ways, ratio=3)
+    race_auto(race, "7×7 depthwise layers on the GPU, both passes", shape, gpu, ratio=3)
 
 
-@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("batch", [48, 100])  # between the batches that the tuner times
 @pytest.mark.parametrize("shape", layers_of(*MODELS), ids=label)
 def test_auto_is_never_slower(race, gpu, shape, batch):
-    layer = Layer(shape._replace(batch=batch), gpu)
-    ways = algorithms(layer, "auto", "fused", "composed")
-    table = "Every layer on the GPU, both passes: auto at most 3% slower in each"
-    seconds, notes = race_ways(race, table, layer, ways, ratio=None)
-    if seconds["auto"] > 1.03 * seconds["cuDNN"]:
-        notes["auto"] += ", MISSED"
+    table = "Every layer on the GPU, both passes: auto at most 5% slower in each"
+    seconds = race_auto(race, table, shape._replace(batch=batch), gpu, ratio=None)
+    assert seconds["auto"] <= 1.05 * seconds["cuDNN"]

@@ -10,7 +10,7 @@ from torch import nn
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv import atom_conv2d
-from dnc_ext.ops.conv_autograd import backward_op, forward_op
+from dnc_ext.ops.conv.autograd import backward_op, forward_op
 
 OPTIONS = [
     {"kernel_size": 3, "padding": 1},
@@ -163,10 +163,10 @@ def test_opcheck(memory_format, device):
         torch.randn(size, device=device) for size in [(5, 3, 3), (6, 4, 5), (6,), (2, 6, 3, 6)]
     )
     geometry = (2, 1, 1, 1, 1, 1, 1)
-    arguments = grad_y, x, atoms, coefficients, geometry, "fused", False, True, False
+    arguments = grad_y, x, atoms, coefficients, geometry, "fused", True, False
     torch.library.opcheck(backward_op, arguments)
     tensors = x.requires_grad_(), atoms.requires_grad_(), coefficients, bias.requires_grad_()
-    torch.library.opcheck(forward_op, (*tensors, geometry, "fused", "fused", False))
+    torch.library.opcheck(forward_op, (*tensors, geometry, "fused", "fused"))
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "fused"])

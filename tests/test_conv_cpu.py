@@ -8,12 +8,13 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dnc_ext.ops import build, conv_cpu, native
+from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets
-from dnc_ext.ops.conv_composed import Composed
-from dnc_ext.ops.conv_kernel import Backward, ConvShape
+from dnc_ext.ops.conv import table
+from dnc_ext.ops.conv.kernel import Backward, ConvShape
 
-KERNELS = {**conv_cpu.KERNELS, "composed": Composed()}
+KERNELS = table.KERNELS["cpu"]
+NATIVE = [name for name in KERNELS if name != "composed"]
 THREADS = Path("/proc/self/task")
 
 
@@ -96,7 +97,7 @@ def pairs(low, high):
 
 @settings(max_examples=120)
 @given(
-    name=st.sampled_from(sorted(conv_cpu.KERNELS)),
+    name=st.sampled_from(sorted(NATIVE)),
     batch=st.integers(1, 3),
     channels=pairs(1, 36),
     size=pairs(1, 17),
@@ -115,7 +116,7 @@ def test_random_shapes(name, batch, channels, size, m, options):
     check(name, shape)
 
 
-@pytest.mark.parametrize("name", conv_cpu.KERNELS)
+@pytest.mark.parametrize("name", NATIVE)
 def test_gradients_repeat_bit_for_bit(name, threads):
     shape = make_shape(40, 32, 32, 9, groups=32 if name == "depthwise" else 1)
     x, grad_y = torch.randn(2, 40, 9, 9, 32)
@@ -127,7 +128,7 @@ def test_gradients_repeat_bit_for_bit(name, threads):
 
 @pytest.mark.skipif(not THREADS.is_dir(), reason="needs Linux")
 @pytest.mark.parametrize("threads", [5], indirect=True)
-@pytest.mark.parametrize("name", conv_cpu.KERNELS)
+@pytest.mark.parametrize("name", NATIVE)
 def test_a_small_layer_ends_none_of_torchs_threads(name, threads):
     shape = make_shape(1, 8, 8, 4, groups=8) if name == "depthwise" else make_shape(1, 8, 33, 4)
     weights = torch.randn(9, 3, 3), torch.randn(shape.out_channels, 8 // shape.groups, 9)
@@ -147,7 +148,7 @@ def test_every_vector_width(vector_bytes, monkeypatch):
     target = targets.cpu_target("portable" if vector_bytes == 16 else targets.cpu_isa())
     target = dataclasses.replace(
         target,
-        sources=tuple(source for source in target.sources if source.stem in conv_cpu.KERNELS),
+        sources=tuple(source for source in target.sources if source.stem in NATIVE),
         compile=(*target.compile, "-O1", f"-DDNC_VECTOR_BYTES={vector_bytes}", "-Wno-psabi"),
     )
     monkeypatch.setitem(native._libraries, "cpu", build.import_library(build.build(target)))

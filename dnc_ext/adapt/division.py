@@ -13,7 +13,7 @@ from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.models.info import ClosedForm, Origin, unwrapped
-from dnc_ext.ops.conv_plan import check_algorithm
+from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import MAX_ATOMS, check_l1
 
 DEFAULT_L1 = 1e-6

@@ -26,5 +26,6 @@ def info(
         return
     for section, entries in report.items():
         print_text(section)
+        width = max(20, *map(len, entries))
         for name, value in entries.items():
-            print_text(f"  {name:<22}{value}")
+            print_text(f"  {name:<{width}}  {value}")

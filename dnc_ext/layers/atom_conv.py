@@ -8,10 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from dnc_ext.errors import InputError
-from dnc_ext.ops.conv import Size, convolve, pad_evenly, pair
-from dnc_ext.ops.conv_composed import compose
-from dnc_ext.ops.conv_kernel import Plan
-from dnc_ext.ops.conv_plan import check_algorithm
+from dnc_ext.ops.conv import Plan, Size, check_algorithm, compose, convolve, pad_evenly, pair
 
 _OPTIONS = (
     "in_channels",

@@ -8,8 +8,9 @@ from dnc_ext import __version__
 from dnc_ext.errors import BuildError
 from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets
-from dnc_ext.ops.conv_kernel import ConvShape
-from dnc_ext.ops.conv_plan import COMPOSED, fastest_plan
+from dnc_ext.ops.conv import card, timings, tuning
+from dnc_ext.ops.conv.kernel import ConvShape
+from dnc_ext.ops.conv.table import COMPOSED, choose
 
 _EXAMPLES = {  # channels in and out, size, kernel, stride, groups
     "3x3, 64 channels": (64, 64, 56, 3, 1, 1),
@@ -31,9 +32,18 @@ def status(build_now: bool = False) -> dict[str, dict[str, str]]:
     report = {"setup": versions, "cpu": {"device": cpu, **_backend("cpu", build_now)}}
     if torch.cuda.is_available():
         report["cuda"] = {"device": torch.cuda.get_device_name(), **_backend("cuda", build_now)}
+        report["cuda against cuDNN"] = tuned(torch.device("cuda", torch.cuda.current_device()))
     else:
         report["cuda"] = {"device": "none that torch can use"}
     return report
+
+
+def tuned(device: torch.device) -> dict[str, str]:
+    """Which convolution kernels won on this kind of card, and which are disabled."""
+    known = timings.known(card.card_of(device))
+    disabled = {f"{name} (disabled)": f"it {fault}" for name, fault in known.disabled.items()}
+    measured = known.measured_on or "never; `dnc tune` does it"
+    return {"timed": measured, **disabled, **tuning.winners(known)}
 
 
 def _backend(name: str, build_now: bool) -> dict[str, str]:
@@ -49,7 +59,7 @@ def _backend(name: str, build_now: bool) -> dict[str, str]:
     for title, (c, n, size, k, stride, groups) in _EXAMPLES.items():
         pairs = (stride, stride), (k // 2, k // 2), (1, 1)
         shape = ConvShape(128, c, n, (size, size), (k, k), k * k, *pairs, groups, dtype)
-        plan = fastest_plan(shape, device) if usable else COMPOSED
+        plan = choose(shape, device) if usable else COMPOSED
         entries[title] = f"{plan.forward} forward, {plan.backward} backward"
     return entries
 

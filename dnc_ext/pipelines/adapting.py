@@ -14,7 +14,7 @@ from dnc_ext.adapt import check_method, prepare, save_adapter
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.ops.conv_plan import check_algorithm
+from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import check_l1
 from dnc_ext.pipelines.job import AdaptJob
 from dnc_ext.pipelines.stages import (

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from dnc_ext.ops import build, conv_cuda, native
+from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets
+from dnc_ext.ops.conv import card as cards
 
 HERE = Path(__file__).parent
 
@@ -38,15 +39,14 @@ def library():
 def configure(card="ampere", seed=0, **changes):
     """Chooses the card, and the seed of the order in which blocks, warps and lanes run."""
     library().launch("configure_simulator", {"seed": seed, **CARDS[card], **changes}, 1, 0, 0)
-    conv_cuda.kernels._workspace_bytes.clear()  # they depend on the card
 
 
 def install(monkeypatch, card="ampere"):
     """Sends CPU tensors to the simulated CUDA kernels, until `monkeypatch` is undone."""
     configure(card)
     monkeypatch.setattr(native, "backend", lambda device: "cuda")
-    capability = divmod(CARDS[card]["capability"], 10)
-    monkeypatch.setattr(conv_cuda.card, "capability", lambda device: "{}.{}".format(*capability))
+    simulated = cards.Card(f"simulated {card}", CARDS[card]["capability"], 3)
+    monkeypatch.setattr(cards, "card_of", lambda device: simulated)
     for name in "cuda", *targets.convolution_libraries().values():
         monkeypatch.setitem(native._libraries, name, library())
         monkeypatch.delitem(native._failures, name, raising=False)

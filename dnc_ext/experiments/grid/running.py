@@ -12,7 +12,7 @@ from dnc_ext.experiments.grid.queue import Planned, plan, run_cells
 from dnc_ext.experiments.grid.reading import read_grid
 from dnc_ext.experiments.grid.tables import write_tables
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.ops.conv_plan import check_algorithm
+from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.pipelines.stages import choose_device, ready_backend
 
 RESULT_FORMAT = 1

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dnc_ext.errors import InputError
-from dnc_ext.ops.conv_autograd import AtomConv2dFunction, shape_of
-from dnc_ext.ops.conv_composed import autocast_dtype, compose
-from dnc_ext.ops.conv_kernel import ConvShape, Pair, Plan
-from dnc_ext.ops.conv_plan import COMPOSED, make_plan
+from dnc_ext.ops.conv.autograd import AtomConv2dFunction, shape_of
+from dnc_ext.ops.conv.composed import autocast_dtype, weight_for
+from dnc_ext.ops.conv.kernel import ConvShape, Pair, Plan
+from dnc_ext.ops.conv.table import COMPOSED, make_plan
 
 Size = int | Sequence[int]
 
@@ -67,13 +67,11 @@ def convolve(
     if algorithm != "composed" and coefficients.requires_grad:
         coefficients = coefficients.detach()
     if plan == COMPOSED:
-        kernel = compose(atoms, coefficients)
+        kernel = weight_for(x, atoms, coefficients)
         return F.conv2d(x, kernel, bias, stride, zeros, dilation, groups), plan
     wide = torch.promote_types(x.dtype, torch.float32)
     weights = atoms.to(wide), coefficients.to(wide), None if bias is None else bias.to(wide)
-    checked = algorithm == "auto"
-    y = AtomConv2dFunction.apply(x, *weights, geometry, plan.forward, plan.backward, checked)
-    return y, plan
+    return AtomConv2dFunction.apply(x, *weights, geometry, plan.forward, plan.backward), plan
 
 
 def pair(value: Size, name: str, least: int) -> Pair:

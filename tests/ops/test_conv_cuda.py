@@ -8,11 +8,11 @@ from torch.nn import functional as F
 
 from dnc_ext.errors import InputError
 from dnc_ext.ops import native
-from dnc_ext.ops.conv import atom_conv2d
-from dnc_ext.ops.conv_cuda import KERNELS
-from dnc_ext.ops.conv_kernel import Backward, ConvShape
+from dnc_ext.ops.conv import atom_conv2d, cuda
+from dnc_ext.ops.conv.kernel import Backward, ConvShape
 from tests import simulator
 
+KERNELS = {kernel.name: kernel for kernel in cuda.KERNELS}
 DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -96,7 +96,6 @@ def exact(shape, *inputs):
 
 def compute(name, shape, grad_y, x, atoms, mix, bias):
     kernel = KERNELS[name]
-    assert kernel.refusal(shape) is None
     y = kernel.forward(x, atoms, mix, bias, shape)
     return y, *kernel.backward(Backward(grad_y, x, atoms, mix, shape))
 
@@ -299,8 +298,8 @@ def test_float32_obeys_torchs_tf32_switch(gpu):
         ("tiled", layer(1, 8, 8, 8), "float32", "TF32"),
     ],
 )
-def test_refusals_say_why(name, shape, precision, reason):
-    assert reason in KERNELS[name].refusal(at(precision, shape))
+def test_refusals_say_why(hopper, name, shape, precision, reason):
+    assert reason in KERNELS[name].refusal(at(precision, shape), hopper)
 
 
 def test_fused_refuses_float64(gpu):

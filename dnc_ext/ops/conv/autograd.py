@@ -1,13 +1,13 @@
 """The convolution's two dispatcher ops, and the autograd Function over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dnc_ext.ops.conv_kernel import Backward, ConvKernel, ConvShape
-from dnc_ext.ops.conv_plan import Results, find_kernel, run_checked
+from dnc_ext.ops.conv.kernel import Backward, ConvShape
+from dnc_ext.ops.conv.table import find_kernel
 
 
 def shape_of(x: Tensor, atoms: Tensor, coefficients: Tensor, geometry: Sequence[int]) -> ConvShape:
@@ -40,19 +40,6 @@ def _in_format_of(x: Tensor, pixels: Tensor) -> Tensor:
     return (result if channels_last else result.contiguous()).detach()
 
 
-def _run(
-    name: str,
-    checked: bool,
-    shape: ConvShape,
-    device: torch.device,
-    work: object,
-    run: Callable[[ConvKernel], Results],
-) -> Results:
-    if checked:
-        return run_checked(name, shape, device, work, run)
-    return run(find_kernel(name, shape, device))
-
-
 def _empty_output(
     x: Tensor, atoms: Tensor, coefficients: Tensor, bias: Any, geometry: Sequence[int], *plan: Any
 ) -> Tensor:
@@ -69,20 +56,14 @@ def forward_op(
     geometry: Sequence[int],
     forward_kernel: str,
     backward_kernel: str,
-    checked: bool,
 ) -> Tensor:
     if x.numel() == 0:
         return _empty_output(x, atoms, coefficients, bias, geometry)
     shape = shape_of(x, atoms, coefficients, geometry)
     tensors = _pixels(x), atoms.contiguous(), coefficients.contiguous()
     bias = None if bias is None else bias.contiguous()
-
-    def run(kernel: ConvKernel) -> Results:
-        return (kernel.forward(*tensors, bias, shape),)
-
-    (y,) = _run(forward_kernel, checked, shape, x.device, "forward", run)
-    assert y is not None
-    return _in_format_of(x, y)
+    kernel = find_kernel(forward_kernel, shape, x.device)
+    return _in_format_of(x, kernel.forward(*tensors, bias, shape))
 
 
 @torch.library.custom_op("dnc_ext::atom_conv2d_backward", mutates_args=())
@@ -93,7 +74,6 @@ def backward_op(
     coefficients: Tensor,
     geometry: Sequence[int],
     kernel_name: str,
-    checked: bool,
     need_x: bool,
     need_atoms: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -103,11 +83,8 @@ def backward_op(
         return grad_x, grad_atoms.zero_()
     shape = shape_of(x, atoms, coefficients, geometry)
     tensors = _pixels(grad_y), _pixels(x), atoms.contiguous(), coefficients.contiguous()
-
-    def run(kernel: ConvKernel) -> Results:
-        return kernel.backward(Backward(*tensors, shape, need_x, need_atoms))
-
-    for_x, for_atoms = _run(kernel_name, checked, shape, x.device, (need_x, need_atoms), run)
+    kernel = find_kernel(kernel_name, shape, x.device)
+    for_x, for_atoms = kernel.backward(Backward(*tensors, shape, need_x, need_atoms))
     return (
         x.new_empty(0) if for_x is None else _in_format_of(x, for_x),
         atoms.new_empty(0) if for_atoms is None else for_atoms,
@@ -136,15 +113,14 @@ class AtomConv2dFunction(torch.autograd.Function):
         geometry: Sequence[int],
         forward_kernel: str,
         backward_kernel: str,
-        checked: bool,
     ) -> Tensor:
-        plan = forward_kernel, backward_kernel, checked
+        plan = forward_kernel, backward_kernel
         y: Tensor = forward_op(x, atoms, coefficients, bias, geometry, *plan)
         return y
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, atoms, coefficients, _, ctx.geometry, _, ctx.kernel, ctx.checked = inputs
+        x, atoms, coefficients, _, ctx.geometry, _, ctx.kernel = inputs
         ctx.save_for_backward(x, atoms, coefficients)
 
     @staticmethod
@@ -153,14 +129,14 @@ class AtomConv2dFunction(torch.autograd.Function):
         need_x, need_atoms, _, need_bias = ctx.needs_input_grad[:4]
         grad_x = grad_atoms = None
         if need_x or need_atoms:
-            options = ctx.geometry, ctx.kernel, ctx.checked, need_x, need_atoms
+            options = ctx.geometry, ctx.kernel, need_x, need_atoms
             grad_x, grad_atoms = backward_op(grad_y, x, atoms, coefficients, *options)
         return (
             grad_x if need_x else None,
             grad_atoms if need_atoms else None,
             None,
             grad_y.sum((0, 2, 3), dtype=atoms.dtype) if need_bias else None,
-            *(None,) * 4,
+            *(None,) * 3,
         )
 
 

@@ -1,12 +1,15 @@
 """What every atom-convolution kernel is given, and what it must offer."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Pair = tuple[int, int]
-Gradients = tuple[Tensor | None, Tensor | None]
+Gradients = tuple[Tensor | None, Tensor | None]  # of x and of the atoms; None if not needed
+Costs = tuple[float, float]  # the time of each pass, as a share of the composed kernel's
 
 
 class ConvShape(NamedTuple):
@@ -68,20 +71,18 @@ class Backward(NamedTuple):
     need_atoms: bool = True
 
 
-class ConvKernel(Protocol):
-    """One way to compute the convolution.
+@dataclass(frozen=True)
+class Kernel:
+    """One way to compute the convolution: a row of the kernel table.
 
     x, y and their gradients are contiguous (batch, height, width, channels), in `shape.dtype`,
     and never empty. atoms (m, kh, kw), coefficients (n, c/groups, m), bias (n,) and the atoms'
     gradient are contiguous float32, or float64 if x is.
     """
 
-    def refusal(self, shape: ConvShape) -> str | None:
-        """Why this kernel cannot run `shape`, or None if it can."""
-
-    def forward(
-        self, x: Tensor, atoms: Tensor, coefficients: Tensor, bias: Tensor | None, shape: ConvShape
-    ) -> Tensor: ...
-
-    def backward(self, call: Backward) -> Gradients:
-        """The gradients of x and of the atoms; None for one that is not needed."""
+    name: str
+    refusal: Callable[[ConvShape, torch.device], str | None]  # why it cannot run, if it cannot
+    # (x, atoms, coefficients, bias, shape) -> y
+    forward: Callable[[Tensor, Tensor, Tensor, Tensor | None, ConvShape], Tensor]
+    backward: Callable[[Backward], Gradients]
+    cost: Callable[[ConvShape, torch.device], Costs]  # infinite where nobody knows
