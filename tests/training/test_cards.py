@@ -110,7 +110,7 @@ def test_loss_scaling_keeps_gradients_that_float16_would_lose(images, monkeypatc
 
     def change(precision):
         model = small_model("norm").append(nn.Linear(64, 64).requires_grad_(False))
-        model[-1].weight.mul_(3e-4)
+        model[-1].weight.mul_(1.5e-3)
         run(model, images, "simclr", steps=1, precision=precision, learning_rate=1e3)
         return model[1].bias.detach()  # from 0, so weight decay adds nothing
 
