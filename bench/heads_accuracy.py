@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/heads.md, in about 15 minutes of one CPU core.
+"""The accuracy tables of docs/results.md, in about 15 minutes of one CPU core.
 
     python -m bench.heads_accuracy plantvillage runs/heads
 

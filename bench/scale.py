@@ -1,4 +1,4 @@
-"""The table of time and memory in docs/images.md.
+"""The table of time and memory in docs/results.md.
 
     python -m bench.scale [PATTERN ...]
 

@@ -1,4 +1,4 @@
-"""Labels from a user's CSV file. docs/your-images.md has its rules."""
+"""Labels from a user's CSV file. docs/images.md has its rules."""
 
 import csv
 import io

@@ -16,7 +16,7 @@ from dnc_ext.progress import progress_bar
 
 C = 10  # scikit-learn's, for features whose mean square distance from their centre is 1
 FOLDS = 5
-# The factor on the logits is log-normal before any image is held out. docs/evaluation.md has
+# The factor on the logits is log-normal before any image is held out. docs/results.md has
 # the measurement.
 USUAL_SHARPNESS, SHARPNESS_SPREAD = 2.0, 0.3
 SHARPNESSES = USUAL_SHARPNESS * 2 ** torch.linspace(-4, 2, 61)

@@ -3,10 +3,8 @@
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from dnc_ext import conform, load_adapter, load_images, prepare, save_adapter
-from dnc_ext.fewshot import FRN, save_with_head
 from dnc_ext.models import load_backbone, save_weights
 
 
@@ -24,26 +22,20 @@ def model_and_images():
     return {"model": source(), "unlabeled": unlabeled, "labeled": labeled.at_most(20)}
 
 
-def commands(monkeypatch):
-    torch.save(source().state_dict(), "mine.pth")
-    save_weights(source(), "resnet50", Path("downloaded/model.safetensors"))
-    save_with_head(prepared(), FRN(source().num_features), "trained/model.safetensors")
-    Path("results.csv").write_text("frn,frn+tdm\n70.1,71.3\n85.2,85.9\n60.4,60.2\n77.0,78.5\n")
-
-
 def backbones(monkeypatch):
     import torchvision
-    import transformers
 
     def unpublished(weights, *_, **__):
         return torchvision.models.resnet18().state_dict()
 
     monkeypatch.setattr(torchvision.models.ResNet18_Weights, "get_state_dict", unpublished)
-    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda name: nn.Identity())
+    torch.save(source().state_dict(), "mine.pth")
+    save_weights(source(), "resnet50", Path("downloaded/model.safetensors"))
 
 
 def heads(monkeypatch):
     save_adapter(prepared(), "adapted/adapter.safetensors")
+    Path("results.csv").write_text("frn,frn+tdm\n70.1,71.3\n85.2,85.9\n60.4,60.2\n77.0,78.5\n")
 
 
 def methods(monkeypatch):
@@ -62,7 +54,6 @@ def recipes(monkeypatch):
 
 GIVENS = {
     "docs/backbones.md": backbones,
-    "docs/commands.md": commands,
     "docs/evaluation.md": lambda monkeypatch: model_and_images(),
     "docs/formats.md": formats,
     "docs/heads.md": heads,

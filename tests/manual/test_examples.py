@@ -26,33 +26,23 @@ FRAGMENT = "it is a part of the reader's own extension"
 # For each page, how the examples that CI cannot run begin, and why.
 NOT_RUN = {
     "README.md": {"make demo": INSTALLS, "make test": INSTALLS, "pip install .": INSTALLS},
+    "docs/build.md": {"pip install .": INSTALLS, "cmake ": INSTALLS},
+    "docs/how-to/benchmark-data.md": {
+        "dnc run data/chestx": PUBLISHED,
+        "dnc benchmark resnet18-5": PUBLISHED,
+    },
     "docs/how-to/grids.md": {
         "dnc benchmark quick --data": BENCHMARK,
         "dnc benchmark mine.toml --data": BENCHMARK,
-        "torchrun --standalone": TORCHRUN,
     },
-    "docs/build.md": {"pip install .": INSTALLS, "cmake ": INSTALLS},
-    "docs/commands.md": {"torchrun --standalone": TORCHRUN},
+    "docs/how-to/several-gpus.md": {"torchrun --standalone": TORCHRUN, "# torchrun --nproc": GPU},
     "docs/internals/cuda-kernels.md": {
         "pytest tests/ -k cuda": GPU,
         "compute-sanitizer ": GPU,
         "python -m bench.tune_cuda": GPU,
         "pytest bench/test_cuda_layers.py": GPU,
     },
-    "docs/how-to/benchmark-data.md": {
-        'unlabeled, labeled = load_images("data/chestx"': PUBLISHED,
-        "dnc run data/chestx": PUBLISHED,
-        "dnc benchmark resnet18-5": PUBLISHED,
-    },
-    "docs/how-to/several-gpus.md": {"# torchrun --nproc-per-node": GPU},
-    "docs/heads.md": {
-        "dnc meta-train pets": PUBLISHED,
-        "python -m bench.heads_accuracy": BENCHMARK,
-    },
-    "docs/methods.md": {'"dc-N+loha": Method(': FRAGMENT},
-    "docs/recipes.md": {"student = Student(": FRAGMENT},
     "docs/results.md": {"python -m bench.": BENCHMARK, "pytest bench/": BENCHMARK},
-    "docs/internals/step.md": {"pytest bench/test_step.py": BENCHMARK},
 }
 # Other shell lines than these and `dnc` fail unrun, so that no new line can install anything.
 BY_BASH = ("for c in $(ls eurosat); do ",)

@@ -1,4 +1,4 @@
-"""Runs the CUDA sources on the host. docs/cuda-kernels.md says what that can and cannot show."""
+"""Runs the CUDA sources on the host. docs/internals/cuda-kernels.md says what that shows."""
 
 from functools import cache
 from pathlib import Path
