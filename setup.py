@@ -13,7 +13,7 @@ setup(
     ],
     package_dir={"dnc_ext": "dnc_ext", "dnc_ext.csrc": "csrc"},
     package_data={
-        "": ["*.cpp", "*.cu", "*.cuh", "*.h", "*.json", "*.csv", "*.toml", "py.typed"],
+        "": ["*.cpp", "*.cu", "*.cuh", "*.h", "*.json", "*.csv", "*.toml", "*.pyi", "py.typed"],
         "dnc_ext.report.templates": ["*.html", "*.css"],
     },
 )

@@ -16,7 +16,6 @@ import numpy as np
 
 from dnc_ext import conform, prepare, save_adapter
 from dnc_ext.data import split_classes
-from dnc_ext.experiments.meta_job import MetaJob
 from dnc_ext.experiments.meta_training import MetaRun
 from dnc_ext.fewshot import wilcoxon
 from dnc_ext.fewshot.heads import HEADS
@@ -24,7 +23,7 @@ from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed_maps
 from dnc_ext.models import load_backbone
 from dnc_ext.pipelines.scoring import run_scoring
-from dnc_ext.pipelines.scoring_job import ScoringJob
+from dnc_ext.settings.research import Eval, MetaTrain
 
 RESNET18 = "resnet18.a1_in1k"
 SHOTS = ("1-shot", "5-shot")
@@ -34,7 +33,7 @@ BOTH = [name + suffix for name in HEADS for suffix in ("", "+tdm")]
 class Runs:
     def __init__(self, data, out):
         self.out, self.split = out, split_classes(data, (12, 5, 5))
-        self.job = MetaJob(data=data, split=(12, 5, 5), ways=5, queries=5, episodes=1000)
+        self.job = MetaTrain(data=data, out=out, split=(12, 5, 5), ways=5, queries=5, episodes=1000)
 
     def result(self, title, head, *, reload=False, **settings):
         """Each test episode's accuracy, "untrained" and "trained", by shots."""
@@ -50,8 +49,8 @@ class Runs:
             run.save(model)
             found["trained"] = accuracies(scores := run.score())
             if reload:
-                job = ScoringJob(data=self.job.data, head=str(model), episodes=self.job.episodes)
-                again = run_scoring(job, print)["accuracy"]
+                job = Eval(data=self.job.data, head=str(model), episodes=self.job.episodes)
+                again = run_scoring(job)["accuracy"]
                 assert all(again[shots]["mean"] == scores[shots].mean for shots in SHOTS)
                 print(f"{model.name} reloads to the same accuracy")
             found |= {"steps": training.steps, **training.findings}

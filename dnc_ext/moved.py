@@ -1,17 +1,15 @@
 """The import paths of version 0.1, which programs and pickled models still name."""
 
-import importlib
 import sys
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 # An old module, and the modules that hold its names now.
 MOVED = {
     "backbones": ["models"],
     "backbones.few_shot": ["models.few_shot"],
-    "backbones.preprocessing": ["models.input_spec", "models"],
+    "backbones.preprocessing": ["models"],
     "conform": ["recipes", "training"],
     "conform.loop": ["training.loop"],
     "conform.recipe": ["training.recipe"],
@@ -20,19 +18,16 @@ MOVED = {
 }
 
 
-class OldPaths(MetaPathFinder, Loader):
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        package, _, old = name.partition(".")
-        if package == __package__ and old in MOVED:
-            return ModuleSpec(name, self, is_package=True)
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        for home in MOVED[module.__name__.partition(".")[2]]:
-            names = vars(importlib.import_module(f"{__package__}.{home}"))
-            vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
+class OldModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if module := sys.modules.get(f"{self.__name__}.{name}"):
+            return module
+        for home in () if name.startswith("__") else MOVED[self.__name__.partition(".")[2]]:
+            if hasattr(module := import_module(f"dnc_ext.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
 
 
-sys.meta_path.append(OldPaths())
+# Since they count as imported, `dnc_ext.conform` never hides the function of that name.
+sys.modules.update({f"dnc_ext.{old}": OldModule(f"dnc_ext.{old}") for old in MOVED})
+backbones = sys.modules["dnc_ext.backbones"]

@@ -1,25 +1,14 @@
-"""Imports point down the list in docs/architecture.md."""
+"""Imports point down the table in docs/architecture.md."""
 
 import ast
+import re
 from pathlib import Path
 
 import dnc_ext
 
-LAYERS = [
-    "cli",
-    "experiments",
-    "pipelines",
-    "report",
-    "recipes",
-    "training",
-    "fewshot",
-    "inference",
-    "adapt",
-    "layers",
-    "data",
-    "models",
-    "ops",
-]
+PACKAGE = Path(dnc_ext.__file__).parent
+PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"
+LAYERS = re.findall(r"^\| `(\w+)/` \|", PAGE.read_text(encoding="utf-8"), re.MULTILINE)
 
 
 def imported(path):
@@ -30,14 +19,16 @@ def imported(path):
             yield from (alias.name.split(".") for alias in node.names)
 
 
-def test_no_layer_imports_one_above_it():
-    package = Path(dnc_ext.__file__).parent
-    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
+def test_the_table_has_every_folder():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+
+
+def test_no_layer_imports_one_above_it_or_an_old_path():
     upward = [
-        (path.relative_to(package), name)
+        (path.relative_to(PACKAGE), name)
         for depth, layer in enumerate(LAYERS)
-        for path in (package / layer).rglob("*.py")
+        for path in (PACKAGE / layer).rglob("*.py")
         for name in imported(path)
-        if name[0] == "dnc_ext" and set(name[1:2]) & set(LAYERS[:depth])
+        if name[0] == "dnc_ext" and set(name[1:2]) & {*LAYERS[:depth], "backbones", "conform"}
     ]
     assert not upward

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from dnc_ext.cli.options import Json
-from dnc_ext.cli.printing import print_json, print_text
+from dnc_ext.cli.flags import Json
+from dnc_ext.cli.printing import show_result
 
 
 def info(
@@ -20,12 +20,8 @@ def info(
     """
     from dnc_ext.ops.status import status
 
-    report = status(build)
-    if as_json:
-        print_json(report)
-        return
+    report, text = status(build), ""
     for section, entries in report.items():
-        print_text(section)
         width = max(20, *map(len, entries))
-        for name, value in entries.items():
-            print_text(f"  {name:<{width}}  {value}")
+        text += f"{section}\n" + "".join(f"  {k:<{width}}  {v}\n" for k, v in entries.items())
+    show_result(as_json, report, text)

@@ -1,10 +1,10 @@
 """Lines for a terminal. File and class names in them stay text."""
 
 import json
+import logging
 import os
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich import box
@@ -14,6 +14,7 @@ from rich.table import Table
 from dnc_ext.errors import DncError, first_line
 
 Scores = Mapping[str, Mapping[str, float]]  # "mean" and "ci95", for "1-shot" and so on
+Show = Callable[[Any, str | bytes], None]  # takes a result, and how it reads without --json
 
 
 def plain(text: str) -> str:
@@ -21,17 +22,20 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def say(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+class Lines(logging.Handler):
+    """Writes each record as one line to standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        print(plain(kind + record.getMessage().strip()), file=sys.stderr, flush=True)
 
 
-def complain(kind: str, text: str) -> None:
-    say(f"{kind}: {text.strip()}")
-
-
-def print_bytes(content: bytes) -> None:
-    """To standard output: all of it, or an error. Every result goes through here."""
-    rest = memoryview(content)
+def show_result(as_json: bool, result: Any, text: str | bytes) -> None:
+    """To standard output: all of it, or an error. A terminal without ± still gets its table."""
+    text = f"{json.dumps(result, default=os.fspath)}\n" if as_json else text
+    rest = memoryview(
+        text.encode(sys.stdout.encoding, "replace") if isinstance(text, str) else text
+    )
     try:
         while rest:  # an unbuffered stream may take a part
             rest = rest[sys.stdout.buffer.write(rest) :]
@@ -42,25 +46,9 @@ def print_bytes(content: bytes) -> None:
         raise DncError(f"cannot write to standard output: {first_line(error)}") from error
 
 
-def print_text(text: str, end: str = "\n") -> None:
-    """A terminal without ± still gets its table."""
-    print_bytes(f"{text}{end}".encode(sys.stdout.encoding, "replace"))
-
-
-def print_json(result: Any) -> None:
-    print_text(json.dumps(result, default=os.fspath))
-
-
-def print_written(out: Path, result: Any, as_json: bool) -> None:
-    """The end of a command whose result is a file."""
-    say(f"Wrote {out}")
-    if as_json:
-        print_json(result)
-
-
-def print_accuracies(
-    episodes: Mapping[str, int], rows: Mapping[str, Scores], gain: Scores | None = None
-) -> None:
+def accuracy_table(result: Mapping[str, Any], rows: Mapping[str, Scores]) -> str:
+    """`rows`, and the result's gain if it has one."""
+    episodes, gain = result["evaluation"], result.get("gain")
     table = Table(
         f"{episodes['ways']}-way accuracy, %",
         box=box.SIMPLE_HEAD,
@@ -72,7 +60,11 @@ def print_accuracies(
         sign = "+" if scores is gain else ""
         cells = (f"{score['mean']:{sign}.2f} ± {score['ci95']:.2f}" for score in scores.values())
         table.add_row(title, *cells)
-    console = Console()
+    return rendered(table)
+
+
+def rendered(table: Table) -> str:
+    console = Console(markup=False, emoji=False)
     with console.capture() as capture:
         console.print(table)
-    print_text(capture.get(), end="")
+    return capture.get()

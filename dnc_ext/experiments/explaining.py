@@ -1,7 +1,5 @@
 """A picture of one episode: TDM's channel weights, and where the weighted channels respond."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +9,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dnc_ext import models
-from dnc_ext.data import normalize
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Head, sample_episodes
 from dnc_ext.files import writing_atomically
 from dnc_ext.models.maps import FeatureMaps
+from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.scoring import load_subject
-from dnc_ext.pipelines.scoring_job import ScoringJob
+from dnc_ext.settings.research import Explain
 
-RESULT_FORMAT = 1
 SHOWN_SIZE = 128  # pixels
 CELL_INCHES, WEIGHT_CELLS = 1.15, 4
 
@@ -46,27 +43,26 @@ def explain(head: Head, maps: Tensor) -> Explanation:
     return Explanation(weights.cpu(), plain, weighted, head(support, query).argmax(1).cpu())
 
 
-def run_explaining(job: ScoringJob, out: Path, say: Callable[[str], None]) -> dict[str, Any]:
-    model, head, images, size, _ = load_subject(job, say)
+def run_explaining(job: Explain) -> dict[str, Any]:
+    outputs, (model, head, images, _) = Outputs(job), load_subject(job)
     if head is None or head.tdm is None:
         raise InputError(f"the head {job.head} has no TDM, and so no channel weights to draw")
-    labels, (shots,) = images.require_labels(), job.shots
+    labels, spec = images.require_labels(), images.input_spec(model)
     drawn = sample_episodes(
-        labels, images.classes, shots, ways=job.ways, queries=1, episodes=2, seed=job.seed
+        labels, images.classes, job.shots, ways=job.ways, queries=1, episodes=2, seed=job.seed
     )
     positions = torch.cat([drawn.support[0], drawn.query[0]], 1)
     chosen = images.subset(positions.flatten().tolist())
-    pixels = chosen.pixels(size, progress=False)[:].to(models.device_of(model))
+    pixels = chosen.store(spec, progress=False)[:].to(models.device_of(model))
     with torch.no_grad():
-        maps = FeatureMaps(model)(normalize(pixels, models.preprocessing_of(model, size)))
+        maps = FeatureMaps(model)(spec.normalize(pixels))
     found = explain(head.eval(), maps.unflatten(0, positions.shape))
     classes = [images.classes[label] for label in labels[positions[:, 0]]]
     photos = chosen.pixels(SHOWN_SIZE, progress=False)[:].unflatten(0, positions.shape)
-    with writing_atomically(out) as file:
-        draw(found, photos, classes).savefig(file, format=out.suffix[1:].lower(), dpi=110)
-    return {
-        "format": RESULT_FORMAT,
-        "out": out,
+    with outputs.writing(), writing_atomically(job.out) as file:
+        draw(found, photos, classes).savefig(file, format=job.out.suffix[1:].lower(), dpi=110)
+    return job.result() | {
+        "out": job.out,
         "classes": classes,
         "guesses": [classes[guess] for guess in found.guesses],
         "weights": found.weights.tolist(),

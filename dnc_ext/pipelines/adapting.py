@@ -1,12 +1,10 @@
-"""From unlabeled images to an adapted model: all of `dnc adapt`, and the middle of `dnc run`."""
+"""From unlabeled images to an adapted model, for `dnc adapt`, `dnc run` and a grid's cells."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dnc_ext import distributed, models
@@ -16,107 +14,100 @@ from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import check_l1
-from dnc_ext.pipelines.job import AdaptJob
-from dnc_ext.pipelines.stages import (
-    Say,
-    check_size,
-    choose_device,
-    dropping_if_empty,
-    ready_backend,
-    timed,
-)
+from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
+from dnc_ext.pipelines.stages import check_size, joined, ready_backend, timed
 from dnc_ext.recipes import conform, needs_source
 from dnc_ext.recipes.unlabeled import bank_of, check_protocol
 from dnc_ext.report import atoms_of
+from dnc_ext.settings import Adapting, Conforming, Preparing
+from dnc_ext.settings.everyday import Adapt
 
-RESULT_FORMAT = 1
-DIGITS_SIZE = 32
-DIGITS_MIN_CROP = 0.8  # a digit cut in half, or mirrored, is another
+log = logging.getLogger(__name__)
 
 
-class Adapted(NamedTuple):
-    source: nn.Module
-    model: nn.Module
+class Adaptation(NamedTuple):
+    result: dict[str, Any]  # the keys of result.json that need no labels
     source_atoms: dict[str, Tensor]  # as they were before training
-    size: int
-    result: dict[str, Any]  # what both commands report
 
 
-def run_adapting(job: AdaptJob, say: Say) -> dict[str, Any] | None:
+def run_adapting(job: Adapt) -> dict[str, Any] | None:
     """Writes the adapter. Under torchrun all ranks train, and all but rank 0 return None."""
-    outputs = job.check()
-    with started(job, say) as (device, say):
-        assert job.data
-        images = load_images(job.data)
-        if len(images) < 2:
+    outputs = Outputs(job)
+    check_names(job, job.algorithm)
+    with joined(job.device) as device:
+        if len(images := load_images(str(job.data))) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
-        adapted = adapt(job, images, device, say)
+        model = models.load_backbone(job.model, job.weights).to(device)
+        result, _ = adapt(job, model, images, source_images(job), job.checkpoint, job.algorithm)
         if not distributed.leads():
             return None
-    outputs.begin()
-    save_adapter(adapted.model, job.adapter_path)
-    outputs.finish()
-    return adapted.result
+    with outputs.writing():
+        save_adapter(model, job.out)
+    return result
 
 
-@contextmanager
-def started(job: AdaptJob, say: Say) -> Iterator[tuple[torch.device, Say]]:
-    """Checks the job's names and joins any other ranks. Yields the device, and rank 0's `say`."""
-    check_algorithm(job.algorithm)
-    check_method(job.method, job.algorithm)
-    check_l1(job.l1)
-    check_protocol(job.recipe, job.protocol)
+def check_names(job: Adapting, algorithm: str) -> None:
+    """Refuses what the record cannot without torch, before an image or a model is read."""
+    check_algorithm(algorithm)
+    check_method(job.method, algorithm)
+    check_l1(job.l1 or 0)
+    check_protocol(job.recipe, job.protocol or "paper")
     if needs_source(job.recipe) and not job.source:
-        raise InputError(f"the recipe {job.recipe} needs --source: a folder of labeled images")
+        raise InputError(f"the recipe {job.recipe} needs --source, or that key: labeled images")
     if job.source and not needs_source(job.recipe):
         raise InputError(f"the recipe {job.recipe} takes no --source")
-    with distributed.joined(choose_device(job.device)) as device:
-        yield device, say if distributed.leads() else lambda text: None
+
+
+def source_images(job: Adapt) -> ImageSet | None:
+    return load_images(job.source).at_most(job.source_per_class) if job.source else None
 
 
 def adapt(
-    job: AdaptJob,
+    job: Adapting,
+    model: nn.Module,
     unlabeled: ImageSet,
-    device: torch.device,
-    say: Say,
+    source: ImageSet | None,
+    checkpoint: Path,
+    algorithm: str,
     needed_later: ImageSet | None = None,
-) -> Adapted:
-    """Whatever can be refused is refused before the first long stage, and so is any bad file among
-    the images that train or are `needed_later`. No other image is decoded.
+    progress: bool = True,
+) -> Adaptation:
+    """Prepares and conforms `model` in place. Any bad file among the images that train, or are
+    `needed_later`, is refused before the first long stage. No other image is decoded.
     """
-    source = models.load_backbone(job.model, job.weights)
-    size = job.size or (models.preprocessing_of(source).size if job.data else DIGITS_SIZE)
-    check_size(source, size)
-    options = _training_options(job, size)
+    device, spec = models.device_of(model), unlabeled.input_spec(model, job.size)
+    check_size(model, spec.size)
+    if source:
+        source.require_labels()
+        source.require_room(spec, "give --source-per-class, or a smaller --size")
     bank = bank_of(unlabeled, job.recipe)
     seconds: dict[str, float] = {}
     with timed(seconds, "decode"):
-        bank.require_room(size)
+        bank.require_room(spec)
         # On every rank, so that none waits for another long enough to time out.
-        for part in filter(None, (needed_later, bank, options.get("source"))):
-            part.pixels(size, progress=distributed.leads())
-    backend = ready_backend(device, job.algorithm)
-
+        for part in filter(None, (needed_later, bank, source)):
+            part.store(spec, progress=progress and distributed.leads())
+    backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
-        model = copy.deepcopy(source).to(device)
-        division = prepare(model, job.method, l1=job.l1, seed=job.seed, algorithm=job.algorithm)
+        division = prepare(model, algorithm=algorithm, **job.given(Preparing))
     source_atoms = atoms_of(model)
     share = "" if bank is unlabeled else f"a random {len(bank):,} of "
-    say(
+    log.info(
         f"Adapting {division.trainable:,} values of {job.model} on {share}{len(unlabeled):,} "
-        f"unlabeled images, at size {size}, on {device}"
+        f"unlabeled images, at size {spec.size}, on {device}"
     )
-    if job.checkpoint_path.exists():
-        say(f"Resuming from {job.checkpoint_path}")
-    with timed(seconds, "conform"), dropping_if_empty(job.checkpoint_path):
-        training = conform(model, bank, job.recipe, checkpoint=job.checkpoint_path, **options)
-    for note in training.notes:
-        say(f"note: {note}")
-    resolved = {"size": size, "steps": training.steps, "flip": training.flip, "device": str(device)}
-    result = {
-        "format": RESULT_FORMAT,
-        "settings": asdict(job) | resolved,
+    if checkpoint.exists():
+        log.info(f"Resuming from {checkpoint}")
+    options = job.given(Conforming)
+    options.update(size=spec.size, seed=job.seed, source=source)
+    with timed(seconds, "conform"), dropping_if_empty(checkpoint):
+        training = asdict(conform(model, bank, checkpoint=checkpoint, progress=progress, **options))
+    for note in training["notes"]:
+        log.info(f"note: {note}")
+    used = {name: training[name] for name in ("size", "steps", "flip", "rotate", "protocol")}
+    result = job.result(**used, precision=job.precision or "auto", device=str(device)) | {
         "backend": backend,
+        **{name: training[name] for name in ("precision", "kernels")},
         "algorithms": {
             name: layer.plan._asdict()
             for name, layer in model.named_modules()
@@ -125,19 +116,6 @@ def adapt(
         "seconds": seconds,
         "images": {"unlabeled": len(unlabeled)},
         "division": asdict(division),
-        "training": asdict(training),
+        "training": training,
     }
-    return Adapted(source, model, source_atoms, size, result)
-
-
-def _training_options(job: AdaptJob, size: int) -> dict[str, Any]:
-    names = "steps", "seed", "batch_size", "protocol", "rotate"
-    options = {"size": size, **{name: getattr(job, name) for name in names}}
-    options["flip"] = bool(job.data) if job.flip is None else job.flip
-    if not job.data:
-        options["min_crop"] = DIGITS_MIN_CROP
-    if job.source:
-        options["source"] = source = load_images(job.source).at_most(job.source_per_class)
-        source.require_labels()
-        source.require_room(size, "give --source-per-class, or a smaller --size")
-    return options
+    return Adaptation(result, source_atoms)

@@ -2,12 +2,12 @@
 
 import csv
 import io
+import logging
 import warnings
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from dnc_ext import models
 from dnc_ext.data import ImageSet, load_images
@@ -17,36 +17,34 @@ from dnc_ext.errors import DncWarning
 from dnc_ext.files import write_atomically, writing_atomically
 from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.prediction import predict, require_finite, support_classes
-from dnc_ext.pipelines.applying_job import ApplyingJob
-from dnc_ext.pipelines.models import load_model
-from dnc_ext.pipelines.outputs import writing_new
-from dnc_ext.pipelines.stages import Say, check_size, choose_device, timed
+from dnc_ext.pipelines.outputs import Outputs
+from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.settings.everyday import Embed, Predict
 
-RESULT_FORMAT = 1
 FEATURES_FORMAT = 1
 DECIMALS = 4  # of a confidence
 
+log = logging.getLogger(__name__)
 
-def run_predicting(job: ApplyingJob, say: Say) -> dict[str, Any]:
+
+def run_predicting(job: Predict) -> dict[str, Any]:
     """Writes the CSV file too, if the job names one."""
-    assert job.images
-    support, images = load_support(job), load_images(job.images)
-    model = ready_model(job)
-    classes, _ = support_classes(support)
-    say(
+    outputs = Outputs(job)
+    support, images = load_support(job.support, job.labels), load_images(job.images)
+    model, (classes, _) = ready_model(job), support_classes(support)
+    log.info(
         f"Classifying {_counted(images)} by {len(support):,} labeled ones of "
-        f"{len(classes)} classes, at size {models.preprocessing_of(model).size}"
+        f"{len(classes)} classes, at size {models.input_spec_of(model).size}"
     )
-    with timed({}, "predict"):
-        found = predict(model, support, images)
+    found = predict(model, support, images, precision=job.precision)
     rows = zip(found.names, found.classes, found.confidences.tolist(), strict=True)
     predictions = [
         {"file": name, "class": label, "confidence": round(confidence, DECIMALS)}
         for name, label, confidence in rows
     ]
-    result = described(job, model) | {"classes": classes, "predictions": predictions}
+    result = result_of(job, model) | {"classes": classes, "predictions": predictions}
     if job.out:
-        with writing_new(job.out):
+        with outputs.writing():
             write_atomically(job.out, predictions_csv(result))
     return result
 
@@ -63,55 +61,34 @@ def predictions_csv(result: dict[str, Any]) -> bytes:
     return text.getvalue().encode()
 
 
-def run_embedding(job: ApplyingJob, say: Say) -> dict[str, Any]:
+def run_embedding(job: Embed) -> dict[str, Any]:
     """Writes the features file that docs/formats.md specifies."""
-    assert job.images
-    assert job.out
-    images, model = load_images(job.images), ready_model(job)
-    preprocessing = models.preprocessing_of(model)
-    say(f"Embedding {_counted(images)}, at size {preprocessing.size}")
-    with timed({}, "embed"):
-        features = require_finite(embed(model, images)).cpu().numpy()
-    with writing_new(job.out), writing_atomically(job.out) as file:
+    outputs, images, model = Outputs(job), load_images(job.images), ready_model(job)
+    spec = models.input_spec_of(model)
+    log.info(f"Embedding {_counted(images)}, at size {spec.size}")
+    features = require_finite(embed(model, images, precision=job.precision)).cpu().numpy()
+    with outputs.writing(), writing_atomically(job.out) as file:
         np.savez(
             file,
             format=FEATURES_FORMAT,
             features=features,
             names=images.names,
             model=models.architecture_of(model) or "",
-            **asdict(preprocessing),
+            **spec.as_json(),
         )
-    return described(job, model) | {"images": len(features), "width": features.shape[1]}
+    return result_of(job, model) | {"images": len(features), "width": features.shape[1]}
 
 
-def load_support(job: ApplyingJob) -> ImageSet:
-    assert job.support
-    support = load_images(job.support, labels=job.labels)
+def load_support(folder: Path, labels: Path | None) -> ImageSet:
+    support = load_images(folder, labels=labels)
     classes, _ = support_classes(support)  # refuses it before a model is loaded
-    if not job.labels:
-        folders = {path.name for path in job.support.expanduser().iterdir() if path.is_dir()}
+    if not labels:
+        folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
         for name in sorted(folders.difference(classes)):
             if not is_left_out(name):
-                message = f"{job.support / name} has no images, so no image will get that class"
+                message = f"{folder / name} has no images, so no image will get that class"
                 warnings.warn(message, DncWarning, stacklevel=2)
     return support
-
-
-def ready_model(job: ApplyingJob) -> nn.Module:
-    """On the job's device, and with the job's size as its own."""
-    device = choose_device(job.device)
-    model = load_model(job.model, job.weights, job.adapter)
-    preprocessing = models.preprocessing_of(model, job.size)
-    check_size(model, preprocessing.size)
-    models.record_preprocessing(model, preprocessing)
-    return model.to(device)
-
-
-def described(job: ApplyingJob, model: nn.Module) -> dict[str, Any]:
-    """What the result of each of these commands starts with."""
-    size = models.preprocessing_of(model).size
-    resolved = {"model": models.architecture_of(model), "size": size}
-    return {"format": RESULT_FORMAT, "settings": asdict(job) | resolved}
 
 
 def _counted(images: ImageSet) -> str:

@@ -1,39 +1,26 @@
-"""A merged model, with its preprocessing and any classifier, for use without this library."""
+"""`dnc export`."""
 
-import copy
-from functools import partial
+import logging
 from typing import Any
 
-from dnc_ext.adapt import merge
-from dnc_ext.files import write_atomically, write_folder_atomically
-from dnc_ext.inference.export.onnx_file import onnx_file
-from dnc_ext.inference.export.timm_folder import timm_folder
-from dnc_ext.inference.prediction import learn
-from dnc_ext.pipelines.applying import described, load_support, ready_model
-from dnc_ext.pipelines.applying_job import ApplyingJob
-from dnc_ext.pipelines.outputs import writing_new
-from dnc_ext.pipelines.stages import Say, timed
+from dnc_ext.inference.export import converted
+from dnc_ext.inference.prediction import support_classes
+from dnc_ext.pipelines.applying import load_support
+from dnc_ext.pipelines.outputs import Outputs
+from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.settings.everyday import Export
 
 
-def run_exporting(job: ApplyingJob, say: Say) -> dict[str, Any]:
-    """To ONNX if the job's `out` ends in .onnx, and otherwise to a folder for timm."""
-    assert job.out
-    as_onnx = job.out.suffix.lower() == ".onnx"
-    support = load_support(job) if job.support else None
-    model, classifier = ready_model(job), None
-    if support:
-        if not as_onnx:
-            timm_folder(merge(copy.deepcopy(model).cpu()), None)  # refuses before the long work
-        say(f"Fitting a classifier to {len(support):,} labeled images")
-        with timed({}, "fit"):
-            classifier = learn(model, support)
-    merge(model.cpu())
-    if as_onnx:
-        say("Converting to ONNX")
-        write = partial(write_atomically, job.out, onnx_file(model, classifier))
-    else:
-        write = partial(write_folder_atomically, job.out, timm_folder(model, classifier))
-    with writing_new(job.out):
+def run_exporting(job: Export) -> dict[str, Any]:
+    outputs = Outputs(job)
+    support = load_support(job.support, job.labels) if job.support else None
+    model, kind = ready_model(job), "onnx" if job.out.suffix.lower() == ".onnx" else "timm"
+    fitted = f", with a classifier for {len(support):,} labeled images" if support else ""
+    logging.getLogger(__name__).info(f"Converting the model for {kind}{fitted}")
+    write = converted(model, job.out, support)
+    with outputs.writing():
         write()
-    classes = classifier.classes if classifier else None
-    return described(job, model) | {"kind": "onnx" if as_onnx else "timm", "classes": classes}
+    return result_of(job, model) | {
+        "kind": kind,
+        "classes": support and support_classes(support)[0],
+    }

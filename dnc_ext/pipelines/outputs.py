@@ -1,49 +1,64 @@
 """A job's files: none is overwritten, and a kill at any moment loses none. Imports no torch."""
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dnc_ext.checkpoint_file import mark_writing, summary_of
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import remove_leftovers, write_atomically
+from dnc_ext.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Outputs:
-    """The files of a training job, which marks its checkpoint before it writes the first.
+    """Building one refuses the files of another run, and creates nothing.
 
-    That checkpoint is removed last. So while it is there and marked, any of the files is that of a
-    killed attempt at the same training, which the checkpoint's own check of its run makes sure of.
+    A training marks its checkpoint before it writes the first file, and removes it last. So while
+    it is there and marked, any of the files is that of a killed attempt at the same training, which
+    the checkpoint's own check of its run makes sure of.
     """
 
-    checkpoint: Path
-    files: tuple[Path, ...]
-    rewriting: bool
-
-    @classmethod
-    def claim(cls, checkpoint: Path, *files: Path) -> "Outputs":
-        """Refuses the files of another run. Creates nothing."""
-        saved = summary_of(checkpoint)
-        if not (rewriting := bool(saved and saved.writing)):
-            check_new(*files)
-        check_writable(checkpoint.parent)
-        return cls(checkpoint, files, rewriting)
-
-    def begin(self) -> None:
-        """Just before writing. Another run may have finished there meanwhile."""
+    def __init__(self, job: Settings) -> None:
+        self.files, self.checkpoint = job.files, job.checkpoint
+        saved = self.checkpoint and summary_of(self.checkpoint)
+        self.rewriting = bool(saved and saved.writing)
         if not self.rewriting:
             check_new(*self.files)
-            mark_writing(self.checkpoint)
+        for path in [self.checkpoint.parent] if self.checkpoint else self.files:
+            check_writable(path)
 
-    def finish(self) -> None:
-        remove_leftovers(self.checkpoint, *self.files)
-        self.checkpoint.unlink(missing_ok=True)
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        if not self.rewriting:
+            check_new(*self.files)  # another command may have written one meanwhile
+            if self.checkpoint:
+                mark_writing(self.checkpoint)
+        yield
+        remove_leftovers(*self.files)
+        if self.checkpoint:
+            remove_leftovers(self.checkpoint)
+            self.checkpoint.unlink(missing_ok=True)
+        if self.files:
+            log.info(f"Wrote {', '.join(map(str, self.files))}")
+
+
+@contextmanager
+def dropping_if_empty(checkpoint: Path) -> Iterator[None]:
+    """After an error, removes a new checkpoint without a step: it would refuse other settings."""
+    is_new = not checkpoint.exists()
+    try:
+        yield
+    except Exception:
+        if is_new and (saved := summary_of(checkpoint)) and not saved.steps:
+            checkpoint.unlink(missing_ok=True)
+        raise
 
 
 def check_new(*paths: Path) -> None:
@@ -59,26 +74,6 @@ def check_writable(out: Path) -> None:
         tempfile.TemporaryFile(dir=next(filter(os.path.lexists, (whole, *whole.parents)))).close()
     except OSError as error:
         raise InputError(f"cannot write to --out {out}: {first_line(error)}") from error
-
-
-def check_out(out: Path, suffix: str = "") -> None:
-    """For the one output of a job that does not train."""
-    check_suffix(out, suffix)
-    check_new(out)
-    check_writable(out)
-
-
-@contextmanager
-def writing_new(out: Path) -> Iterator[None]:
-    """Around the writing of that output."""
-    check_new(out)  # another command may have written it meanwhile
-    remove_leftovers(out)
-    yield
-
-
-def check_suffix(out: Path, suffix: str) -> None:
-    if suffix and out.suffix != suffix:
-        raise InputError(f"--out must name a {suffix} file, not {out}")
 
 
 def write_result(path: Path, result: dict[str, Any]) -> None:

@@ -1,43 +1,44 @@
-"""The main job: split, adapt, score the source and the adapted model, and save."""
+"""`dnc run`: split, adapt, score the source and the adapted model, and save."""
 
+import copy
+import logging
+from dataclasses import replace
 from typing import Any
 
-from dnc_ext import distributed
+from dnc_ext import distributed, models
 from dnc_ext.adapt import save_adapter
 from dnc_ext.data import load_digits, load_images
 from dnc_ext.errors import InputError
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
 from dnc_ext.inference.classifiers import check_classifier
-from dnc_ext.pipelines.adapting import adapt, started
-from dnc_ext.pipelines.job import Job
-from dnc_ext.pipelines.outputs import write_result
-from dnc_ext.pipelines.stages import (
-    Say,
-    draw_episodes,
-    gains,
-    score_features,
-    split_images,
-    summaries,
-    timed,
-)
+from dnc_ext.pipelines.adapting import adapt, check_names, source_images
+from dnc_ext.pipelines.episodes import compared, described, draw_episodes, score, split_images
+from dnc_ext.pipelines.outputs import Outputs, write_result
+from dnc_ext.pipelines.stages import joined, timed
 from dnc_ext.report import report_page
+from dnc_ext.settings.research import Run
+
+# A digit that is cut in half, or mirrored, is another.
+FOR_DIGITS: dict[str, Any] = {"size": 32, "flip": False, "min_crop": 0.8}
+
+log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, say: Say) -> dict[str, Any] | None:
+def run_job(job: Run) -> dict[str, Any] | None:
     """Does the job, writes its files, and returns the content of result.json.
 
     Training comes before both scores, so that a run that resumes it repeats nothing long. Under
     torchrun all ranks train. Rank 0 alone then scores and writes; the others return None.
     """
-    outputs = job.check()
+    outputs = Outputs(job)
     check_classifier(job.classifier)
-    with started(job, say) as (device, say):
-        images = (
-            load_images(job.data, labels=job.labels, layout=job.layout)
-            if job.data
-            else load_digits()
-        )
+    check_names(job, job.algorithm)
+    with joined(job.device) as device:
+        if job.data:
+            images = load_images(job.data, labels=job.labels, layout=job.layout)
+        else:
+            images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
         unlabeled, labeled = split_images(images, job.unlabeled)
         labeled.require_labels()
         try:
@@ -47,38 +48,27 @@ def run_job(job: Job, say: Say) -> dict[str, Any] | None:
                 f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
                 f"{error}; for smaller episodes, use dnc adapt and then dnc eval"
             ) from error
-        adapted = adapt(job, unlabeled, device, say, needed_later=labeled)
+        source = models.load_backbone(job.model, job.weights)
+        model = copy.deepcopy(source).to(device)
+        result, source_atoms = adapt(
+            job, model, unlabeled, source_images(job), job.checkpoint, job.algorithm, labeled
+        )
         if not distributed.leads():
             return None
 
-    result, size = adapted.result, adapted.size
-    say(f"Scoring both models on {len(labeled):,} images of {len(labeled.classes)} classes")
+    log.info(f"Scoring both models on {len(labeled):,} images of {len(labeled.classes)} classes")
     with timed(result["seconds"], "evaluate"):
-        models = adapted.source.to(device), adapted.model
-        features = [embed(model, labeled, size=size) for model in models]
-        before, after = (score_features(each, episodes, job.classifier) for each in features)
-    count, ways, queries = episodes["1-shot"].query.shape
-    result["accuracy"] = {"source": summaries(before), "adapted": summaries(after)}
-    result["gain"] = gains(before, after)
+        size = result["settings"]["size"]
+        before, after = (embed(each, labeled, size=size) for each in (source.to(device), model))
+        scores = [score(features, episodes, job.classifier) for features in (before, after)]
+    result |= compared(source=scores[0], adapted=scores[1])
     result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
-    result["evaluation"] = {
-        "classifier": job.classifier,
-        "episodes": count,
-        "ways": ways,
-        "queries": queries,
-        "seed": episodes["1-shot"].seed,
-    }
-    outputs.begin()
-    save_adapter(adapted.model, job.adapter_path)
-    write_result(job.result_path, result)
-    page = report_page(
-        result,
-        adapted.model,
-        labeled,
-        source_features=features[0],
-        adapted_features=features[1],
-        source_atoms=adapted.source_atoms,
-    )
-    write_atomically(job.report_path, page.encode())
-    outputs.finish()
+    result["evaluation"] = {"classifier": job.classifier} | described(episodes)
+    adapter_file, result_file, report_file = job.files
+    with outputs.writing():
+        save_adapter(model, adapter_file)
+        write_result(result_file, result)
+        features = {"source_features": before, "adapted_features": after}
+        page = report_page(result, model, labeled, source_atoms=source_atoms, **features)
+        write_atomically(report_file, page.encode())
     return result

@@ -1,27 +1,29 @@
-"""The steps that the commands and a grid's cells share."""
+"""What every job starts with: its device, its kernels and its model."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dnc_ext import models
-from dnc_ext.checkpoint_file import summary_of
-from dnc_ext.data import ImageSet
-from dnc_ext.devices import choose_device as choose_device
+from dnc_ext import distributed, models
+from dnc_ext.adapt import adapter_info, load_adapter
+from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError
-from dnc_ext.fewshot import Episodes, Score, sample_episodes
-from dnc_ext.fewshot.evaluation import classify
-from dnc_ext.inference import embed
 from dnc_ext.ops import native
+from dnc_ext.settings import DEFAULT_MODEL, Adapted, Settings
 
-SHOTS = (5, 1)  # the most first, so that a class too small is told all that it needs
 
-Say = Callable[[str], None]  # tells the user a line
-Summaries = dict[str, dict[str, float]]  # "mean" and "ci95", for "1-shot" and so on
+@contextmanager
+def joined(device: str) -> Iterator[torch.device]:
+    """Joins any other ranks, and yields this one's device. Only rank 0 says what it does."""
+    with distributed.joined(choose_device(device)) as own:
+        if not distributed.leads():
+            logging.getLogger("dnc_ext").setLevel(logging.WARNING)
+        yield own
 
 
 def ready_backend(device: torch.device, algorithm: str) -> str:
@@ -31,66 +33,54 @@ def ready_backend(device: torch.device, algorithm: str) -> str:
     return native.backend(device) if native.available(device) else "torch"
 
 
-def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
-    unlabeled, labeled = images.split(share)
-    if len(unlabeled) < 2:
-        raise InputError(f"an unlabeled share of {share} gives one image, but training needs two")
-    return unlabeled, labeled
+def load_source(job: Adapted) -> nn.Module:
+    """The model without the adapter. An adapter names it, unless the job does."""
+    # The adapter is read first, so that a bad file costs no download.
+    recorded = adapter_info(job.adapter).model if job.adapter else DEFAULT_MODEL
+    if not (name := job.model or recorded):
+        raise InputError(f"{job.adapter} does not name its source model; give it with --model")
+    try:
+        return models.load_backbone(name, job.weights)
+    except InputError as error:
+        if job.model or job.weights or not job.adapter:
+            raise
+        raise InputError(
+            f"give the source weights of {job.adapter} with --model or --weights: {error}"
+        ) from error
+
+
+def ready_model(job: Adapted, source: nn.Module | None = None) -> nn.Module:
+    """With the job's adapter, on its device, and with its size as the model's own."""
+    device, model = choose_device(job.device), load_source(job) if source is None else source
+    if job.adapter:
+        load_adapter(model, job.adapter)
+    models.record_input_spec(model, spec := models.input_spec_of(model, job.size))
+    check_size(model, spec.size)
+    return model.to(device)
+
+
+def untrained(name: str, seed: int) -> nn.Module:
+    """With its weights in the views' layout, or each convolution would reorder them every step."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        model = models.build(name, pretrained=False).eval()
+    return model.to(memory_format=torch.channels_last)
 
 
 def check_size(model: nn.Module, size: int) -> None:
+    shape = 1, models.input_spec_of(model).channels, size, size
     with torch.no_grad(), models.trying_size(size):
-        models.features(model, torch.zeros(1, 3, size, size))
+        models.features(model, torch.zeros(shape, device=models.device_of(model)))
 
 
-def draw_episodes(labeled: ImageSet, count: int = 600) -> dict[str, Episodes]:
-    labels = labeled.require_labels()
-    return {f"{k}-shot": sample_episodes(labels, labeled.classes, k, episodes=count) for k in SHOTS}
-
-
-def score_model(
-    model: nn.Module,
-    images: ImageSet,
-    size: int,
-    episodes: dict[str, Episodes],
-    classifier: str,
-    progress: bool,
-) -> dict[str, Score]:
-    return score_features(embed(model, images, size=size, progress=progress), episodes, classifier)
-
-
-def score_features(
-    features: Tensor, episodes: dict[str, Episodes], classifier: str
-) -> dict[str, Score]:
-    return {name: classify(features, episodes[name], classifier) for name in sorted(episodes)}
-
-
-def summaries(scores: Mapping[str, Score]) -> Summaries:
-    return {name: {"mean": score.mean, "ci95": score.ci95} for name, score in scores.items()}
-
-
-def gains(before: Mapping[str, Score], after: Mapping[str, Score]) -> Summaries:
-    return summaries({name: after[name].gain_over(before[name]) for name in after})
-
-
-@contextmanager
-def dropping_if_empty(checkpoint: Path) -> Iterator[None]:
-    """After an error, removes a new checkpoint without a step: it would refuse other settings."""
-    is_new = not checkpoint.exists()
-    try:
-        yield
-    except Exception:
-        if is_new and (saved := summary_of(checkpoint)) and not saved.steps:
-            checkpoint.unlink(missing_ok=True)
-        raise
+def result_of(job: Settings, model: nn.Module, **resolved: Any) -> dict[str, Any]:
+    size = models.input_spec_of(model).size
+    return job.result(model=models.architecture_of(model), size=size, **resolved)
 
 
 @contextmanager
 def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
     """Adds to the stage's time. Each stage ends by reading a result, so a GPU has finished."""
     start = time.perf_counter()
-    try:
-        yield
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise InputError(f"out of memory in the {stage} stage; try a smaller size") from error
+    yield
     seconds[stage] = seconds.get(stage, 0) + time.perf_counter() - start

@@ -22,7 +22,9 @@ from dnc_ext.cli import main
 from dnc_ext.experiments.grid import adaptation, paper
 from dnc_ext.experiments.grid.workbench import Workbench
 from dnc_ext.ops import native
+from dnc_ext.pipelines import adapting
 from dnc_ext.recipes import RECIPES
+from dnc_ext.settings.research import Benchmark
 from tests.pictures import class_folders, save
 
 TINY = {
@@ -148,7 +150,8 @@ def test_only_cells_whose_inputs_changed_run_again(dnc, data, tmp_path):
 KILLED_IN_THE_FOURTH_STEP = """
 import itertools, os, signal, sys
 from dnc_ext.cli import main
-from dnc_ext.conform import RECIPES, checkpoint
+from dnc_ext.recipes import RECIPES
+from dnc_ext.training import checkpoint
 
 checkpoint.SAVE_SECONDS = checkpoint.PATIENCE = 0
 calls, loss = itertools.count(1), RECIPES["simclr"].loss
@@ -181,7 +184,7 @@ def test_failed_cell_spares_the_others_and_is_tried_again(dnc, monkeypatch):
             raise RuntimeError("device lost\nsecond line")
         return prepare(model, method, **options)
 
-    monkeypatch.setattr(adaptation, "prepare", fragile)
+    monkeypatch.setattr(adapting, "prepare", fragile)
     assert dnc(method=["norm", "atoms"]) == 1
     assert [row["status"] for row in dnc.rows()] == ["finished", "failed", "finished"]
     assert dnc.log[-1].startswith("error: 1 of 3 cells failed")
@@ -198,7 +201,11 @@ def test_source_set_reaches_only_the_recipes_that_take_one(dnc):
 
 
 def test_wrong_merge_shows_in_the_table(dnc, monkeypatch):
-    monkeypatch.setattr(adaptation, "merge", lambda model: merge(model).bn1.weight.data.mul_(1.1))
+    def wrong(model):
+        model.bn1.weight.data.mul_(1.1)
+        return merge(model)
+
+    monkeypatch.setattr(adaptation, "merge", wrong)
     assert dnc() == 0
     assert dnc.rows()[1]["merged_equals_adapter"] == "False"
 
@@ -261,7 +268,7 @@ def test_error_of_division(dnc, data):
     [
         ({"method": ["atoms", "lora"]}, "unknown method 'lora'"),
         ({"recipe": ["simclr", "moco"]}, "unknown recipe 'moco'"),
-        ({"recipe": "startup"}, "needs the key source"),
+        ({"recipe": "startup"}, "needs --source, or that key"),
         ({"recipe": "startup", "source": "zebras"}, "zebras: No such file"),
         ({"protocol": "mine"}, "unknown protocol"),
         ({"classifier": "svm"}, "unknown classifier 'svm'"),
@@ -307,7 +314,7 @@ def test_unreadable_cell_is_named_and_kept(dnc, text, cause):
 
 
 def test_workbench_keeps_one_sets_pixels(data):
-    bench = Workbench(Path(data), torch.device("cpu"))
+    bench = Workbench(Benchmark(grid="quick", data=data, out=Path()), Path())
     first = bench.task("leaves", 6, None, 2, 8)
     assert bench.task("leaves", 6, None, 2, 8) is first
     bench.task("leaves", 6, None, 2, 16)

@@ -13,11 +13,11 @@ from dnc_ext.cli import main
 from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.errors import InputError
 from dnc_ext.experiments.grid import paper
-from dnc_ext.experiments.grid.job import SHIPPED, grid_text
 from dnc_ext.experiments.grid.markup import Table, as_csv, as_latex, as_markdown
 from dnc_ext.experiments.grid.reading import read_grid
 from dnc_ext.experiments.grid.store import cell_key
 from dnc_ext.recipes import RECIPES
+from dnc_ext.settings.research import GRIDS
 
 START = 'format = 1\ndataset = "a"\n'
 
@@ -33,7 +33,7 @@ def test_blocks_are_products_and_share_one_baseline():
         seed = 2
         """
     )
-    assert [(cell.method, cell.settings.get("seed")) for cell in cells] == [
+    assert [(cell.method, cell.given().get("seed")) for cell in cells] == [
         *[("un-adapted", None), ("atoms", 0), ("atoms", 1)],
         *[("dc-9", 0), ("dc-9", 1), ("atoms", 2)],
     ]
@@ -67,9 +67,11 @@ def test_settings_without_effect_make_no_further_cells():
     assert found == [("dc-9", 0, None), ("dc-9", 1, None), ("lora-3", None, None)]
 
 
-def test_windows_file_reads_the_same(tmp_path):
+def test_windows_file_reads_the_same(tmp_path, capsys):
     (tmp_path / "g.toml").write_text(START, encoding="utf-8-sig", newline="\r\n")
-    assert read_grid(grid_text(str(tmp_path / "g.toml"))) == read_grid(START)
+    with pytest.raises(SystemExit):
+        main(["benchmark", str(tmp_path / "g.toml"), "--show"])
+    assert capsys.readouterr().out == START
 
 
 def test_show_and_unknown_name(capsys):
@@ -78,18 +80,18 @@ def test_show_and_unknown_name(capsys):
             main(["benchmark", name, "--show"])
         assert stop.value.code == status
     printed = capsys.readouterr()
-    assert printed.out == SHIPPED["quick"].read_text()
+    assert printed.out == GRIDS["quick"].read_text()
     assert "convnext, " in printed.err
 
 
 @pytest.fixture(scope="module")
 def paper_cells():
     grids = ["convnext", "resnet10", "resnet18-1", "resnet18-5", "resnet18-20", "resnet50"]
-    return [cell for name in grids for cell in read_grid(grid_text(name))]
+    return [cell for name in grids for cell in read_grid(GRIDS[name].read_text())]
 
 
 def test_shipped_grids_reach_each_published_figure_and_no_other_cell(paper_cells):
-    figures = [paper.accuracies(c.model.partition(".")[0], c.settings) for c in paper_cells]
+    figures = [paper.accuracies(c.model.partition(".")[0], c.given()) for c in paper_cells]
     assert all(found for cell, found in zip(paper_cells, figures, strict=True) if cell.baseline())
     entries = [row.get(name, "") for row in paper.rows() for name in BENCHMARKS]
     published = [float(side) for entry in entries for side in entry.split("/") if side]
@@ -100,26 +102,38 @@ def test_shipped_grids_reach_each_published_figure_and_no_other_cell(paper_cells
 def test_papers_grids_decode_no_set_to_more_than_8_gib(paper_cells):
     for cell in paper_cells:
         counts = [BENCHMARKS[cell.dataset].images]
-        if source := cell.settings.get("source"):
+        if source := cell.given().get("source"):
             imagenet = source == "imagenet"
             counts += [1000 * cell.source_per_class if imagenet else BENCHMARKS[source].images]
         assert max(counts) * 3 * cell.size**2 <= 8 * 2**30
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", GRIDS)
 def test_shipped_grid_names_real_methods(name):
-    for cell in read_grid(grid_text(name)):
+    for cell in read_grid(GRIDS[name].read_text()):
         if cell.kind in ("adapt", "divide"):
             check_method(cell.method)
 
 
 def test_quick_grid_has_every_method_and_recipe():
-    cells = [cell for cell in read_grid(grid_text("quick")) if cell.kind == "adapt"]
+    cells = [cell for cell in read_grid(GRIDS["quick"].read_text()) if cell.kind == "adapt"]
     assert {re.sub("[0-9]+", "N", cell.method) for cell in cells} == METHODS.keys()
     assert {cell.recipe for cell in cells} == RECIPES.keys()
 
 
 def test_keys_never_change():
+    """Or a finished grid would run again. A new setting must default to None."""
+    assert read_grid(START)[1].given() == {
+        "dataset": "a",
+        "model": "resnet18.a1_in1k",
+        "unlabeled": 0.2,
+        "episodes": 600,
+        "classifier": "probe",
+        "method": "atoms",
+        "recipe": "neighbors",
+        "l1": 1e-6,
+        "seed": 0,
+    }
     assert (
         cell_key({"settings": {"l1": 1e-6, "dataset": "é"}, "kind": "adapt"}) == "5dc4c7bf4763fa41"
     )

@@ -16,9 +16,8 @@ from dnc_ext import load_adapter, load_images, prepare, save_adapter
 from dnc_ext.data import split_classes
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.experiments.explaining import explain
-from dnc_ext.experiments.grid.job import grid_text
 from dnc_ext.experiments.grid.reading import read_grid
-from dnc_ext.experiments.meta_job import MetaJob
+from dnc_ext.experiments.meta_training import curriculum_of
 from dnc_ext.fewshot import CTX, DSN, FRN, ProtoNet, Score, load_head
 from dnc_ext.fewshot.epochs import draw_epoch
 from dnc_ext.fewshot.heads import build_head
@@ -26,6 +25,7 @@ from dnc_ext.inference import embed, embed_maps
 from dnc_ext.models import build, load_backbone, save_weights
 from dnc_ext.recipes import episodic, meta_train
 from dnc_ext.recipes.episodic import Curriculum, Episodic, Epochs
+from dnc_ext.settings.research import GRIDS, MetaTrain
 from dnc_ext.training.checkpoint import Checkpoint
 from tests.pictures import class_folders
 
@@ -78,11 +78,12 @@ def test_classes_are_drawn_in_proportion_to_their_images():
 
 def test_published_budgets_and_schedule():
     def budget(**settings):
-        return MetaJob(data=Path(), **settings).budget(100)
+        found = curriculum_of(MetaTrain(data=Path(), out=Path(), **settings), 100)
+        return found.ways, found.epochs, found.stages
 
-    assert (budget(), budget(shots=1).ways) == ((20, 800, 2), 30)
-    assert (budget(layout="pets").ways, budget(layout="pets", shots=1).ways) == (10, 15)
-    assert (budget(model="resnet12"), budget(model="resnet12", shots=1).ways) == ((10, 1200, 3), 15)
+    assert (budget(), budget(shots=1)[0]) == ((20, 800, 2), 30)
+    assert (budget(layout="pets")[0], budget(layout="pets", shots=1)[0]) == (10, 15)
+    assert (budget(model="resnet12"), budget(model="resnet12", shots=1)[0]) == ((10, 1200, 3), 15)
     recipe = Episodic.__new__(Episodic)
     recipe.curriculum = Curriculum(2, 1, 1, 1200, 3, 20)
     recipe.epochs = Epochs(torch.arange(8) % 2, recipe.curriculum, 0)  # two episodes an epoch
@@ -293,7 +294,7 @@ def test_the_picture_shows_each_class_with_its_own_weights():
 
 
 def test_the_shipped_grid_reaches_each_published_figure_once():
-    cells = read_grid(grid_text("tdm"))
+    cells = read_grid(GRIDS["tdm"].read_text())
     figures = {
         (cell.dataset, cell.head, shots): figure
         for cell in cells

@@ -94,10 +94,15 @@ def test_every_command_has_an_example_and_json(dnc, name):
     assert "<bool>" not in text
 
 
-def test_the_list_of_commands_is_not_cut_off(dnc):
+def test_help_groups_the_commands_and_says_where_to_start(dnc):
     status, text, _ = dnc()
-    commands = text.partition("Commands:")[2]
-    assert (status, "meta-train" in commands, "..." in commands) == (0, True, False)
+    everyday, research = text.partition("Everyday commands:")[2].split("Research commands:")
+    assert (status, "Start with: dnc adapt" in text, "..." in everyday + research) == (
+        0,
+        True,
+        False,
+    )
+    assert (" predict " in everyday, " meta-train " in research) == (True, True)
 
 
 def test_version_is_that_of_the_installed_package(dnc):

@@ -285,12 +285,3 @@ def test_help_has_an_example_and_does_not_wait_for_torch():
     assert "Example: dnc run" in finished.stdout
     assert "typer" in finished.stderr
     assert "torch" not in finished.stderr
-
-
-def test_top_level_names_are_the_functions_whatever_was_imported_first():
-    import dnc_ext.conform.loop
-
-    assert all(callable(getattr(dnc_ext, name)) for name in dnc_ext.__all__)
-    vars(dnc_ext).pop("conform")
-    dnc_ext.conform = sys.modules["dnc_ext.conform"]  # as importing the subpackage does
-    assert dnc_ext.conform is sys.modules["dnc_ext.conform"].conform

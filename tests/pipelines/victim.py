@@ -18,7 +18,7 @@ import torch._dynamo  # which the first optimiser would import
 import dnc_ext
 from dnc_ext.cli import main
 from dnc_ext.ops import native
-from dnc_ext.pipelines import running, stages
+from dnc_ext.pipelines import episodes, running
 from dnc_ext.training.checkpoint import Checkpoint
 
 PACKAGE = str(Path(dnc_ext.__file__).parent)
@@ -38,7 +38,7 @@ def run(arguments, folder, moment=None, signal_number=None, record=None):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     native.library("cpu")
     Checkpoint.due = lambda self: True
-    running.draw_episodes = lambda labeled: stages.draw_episodes(labeled, 4)
+    running.draw_episodes = lambda labeled: episodes.draw_episodes(labeled, episodes=4)
     running.report_page = lambda *_, **__: "page"
     lines, stage, files, phases = 0, "main", "", []
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import logging
 import signal
 import sys
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,11 +18,11 @@ from dnc_ext import distributed, progress
 from dnc_ext.adapt import prepare, save_adapter
 from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
-from dnc_ext.experiments.pretrain_job import PretrainJob
 from dnc_ext.experiments.pretraining import run_pretraining
 from dnc_ext.recipes import RECIPES, byol
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.judge import Judgement
+from dnc_ext.settings.research import Pretrain
 from dnc_ext.training.step import Step
 from tests.pictures import class_folders
 from tests.recipes.test_conform import run, state
@@ -79,11 +81,17 @@ def interrupted_on_rank_1(images, path):
 
 def pretrain(folder):
     """Each rank has a folder of its own, as on two machines."""
-    data, said = class_folders(folder / "data", classes=2, images=4), []
+    data, said = class_folders(folder / "data", classes=2, images=4), BufferingHandler(100)
+    logging.getLogger("dnc_ext").addHandler(said)
+    logging.getLogger("dnc_ext").setLevel(logging.INFO)
     options = {"model": "conv4", "size": 32, "epochs": 2, "learning_rate": 1e-3, "device": "cpu"}
-    job = PretrainJob(data=data, out=folder / "source.safetensors", **options)
-    result = run_pretraining(job, said.append)
-    return {"loss": result and result["loss"], "spoke": bool(said), "wrote": job.out.exists()}
+    job = Pretrain(data=data, out=folder / "source.safetensors", **options)
+    result = run_pretraining(job)
+    return {
+        "loss": result and result["loss"],
+        "spoke": bool(said.buffer),
+        "wrote": job.out.exists(),
+    }
 
 
 def main(out):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
+from dnc_ext.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +19,7 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cell(ABC):
+class Cell(Settings, ABC):
     """One experiment. Its fields are the grid file's keys, and their annotations are checked.
 
     In the tables, `dataset` makes the columns, `seed` is averaged over, and the rest make rows.
@@ -28,10 +28,6 @@ class Cell(ABC):
     kind: ClassVar[str]
     headline: ClassVar[tuple[str, ...]]  # settings that name a row even if no other row differs
     conditional: ClassVar[tuple[str, ...]] = ()  # settings that are None where they do not apply
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
 
     def essential(self) -> "Cell":
         """Without the settings that have no effect on it, so that equal work is one cell."""
@@ -52,3 +48,7 @@ class Cell(ABC):
     @abstractmethod
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
         """Does the work, or goes on from `files.checkpoint`."""
+
+
+class OnDataset(Cell):
+    dataset: str  # a folder in --data

@@ -1,6 +1,6 @@
 """A cell without images: how many values a method trains, and how well its atoms fit."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import ClassVar
 
 import torch
@@ -11,29 +11,22 @@ from dnc_ext.experiments.grid.cell import Cell, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
 from dnc_ext.ops.lasso import check_l1
-from dnc_ext.pipelines.job import Job
+from dnc_ext.settings import Preparing, Pretrained
 
 
-@dataclass(frozen=True, kw_only=True)
-class Division(Cell):
+class Division(Preparing, Pretrained, Cell):
     kind: ClassVar = "divide"
     headline: ClassVar = ("method",)
 
-    model: str = Job.model
-    weights: str | None = None
-    method: str = Job.method
-    l1: float = Job.l1
-    seed: int = Job.seed
-
     def check(self, bench: Workbench) -> dict[str, str]:
         check_method(self.method)
-        check_l1(self.l1)
+        check_l1(self.l1 or 0)
         return {"model": bench.backbone(self.model, self.weights, None).digest}
 
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
         model = bench.model(self.model, self.weights)
         source = dict(model.named_modules())
-        report = prepare(model, self.method, l1=self.l1, seed=self.seed)
+        report = prepare(model, **self.given(Preparing))
         facts: dict[str, float | bool | str] = {"trainable": report.trainable}
         if divided := [layer for layer in report.divided if layer.error is not None]:
             kernels = [source[layer.name].weight.detach() for layer in divided]
@@ -45,4 +38,4 @@ class Division(Cell):
 
     def published(self, bench: Workbench) -> dict[str, float]:
         architecture = bench.backbone(self.model, self.weights, None).architecture
-        return paper.division(architecture, self.method, self.l1)
+        return paper.division(architecture, self.method, self.l1 or 0)

@@ -1,16 +1,15 @@
 """TDM's experiment: meta-train a head on some classes, and score it on others."""
 
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import ClassVar
 
 from dnc_ext.data.class_split import is_split
 from dnc_ext.data.fine_grained import FINE_GRAINED
-from dnc_ext.experiments.grid.cell import Cell, Outcome
+from dnc_ext.experiments.grid.cell import Cell, OnDataset, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.experiments.meta_job import MetaJob
 from dnc_ext.experiments.meta_training import MetaRun
+from dnc_ext.settings.research import MetaTrain, MetaTraining
 
 # Table 2 of the supplement to TDM's paper, for Conv-4: 1 and 5 shots on each data set in turn.
 DATASETS = ("cars", "dogs", "pets")
@@ -26,23 +25,11 @@ PUBLISHED = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class MetaTraining(Cell):
+class HeadTraining(MetaTraining, OnDataset):
     kind: ClassVar = "meta-train"
     headline: ClassVar = ("head",)
 
-    dataset: str
     model: str = "conv4"
-    method: str | None = None
-    head: str = MetaJob.head
-    ways: int | None = None
-    shots: int = MetaJob.shots
-    queries: int = MetaJob.queries
-    epochs: int | None = None
-    learning_rate: float | None = None
-    size: int | None = None
-    episodes: int = MetaJob.episodes
-    seed: int = MetaJob.seed
 
     def baseline(self) -> Cell | None:
         plain, plus, _ = self.head.partition("+")
@@ -68,18 +55,18 @@ class MetaTraining(Cell):
 
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
         run = MetaRun(self._job(bench))
-        outcome = run.run(files.checkpoint, bench.progress)
+        before, training, after = run.run(files.checkpoint, bench.leads)
         run.save(files.adapter)
-        untrained = {f"untrained_{name}": score.mean for name, score in outcome.untrained.items()}
+        untrained = {f"untrained_{name}": score.mean for name, score in before.items()}
         return Outcome(
-            scores={name: list(score.accuracies) for name, score in outcome.trained.items()},
-            facts={**untrained, **outcome.training.findings},
-            details={"seconds": outcome.seconds, "training": asdict(outcome.training)},
+            scores={name: list(score.accuracies) for name, score in after.items()},
+            facts={**untrained, **training.findings},
+            details={"seconds": run.seconds, "training": asdict(training)},
         )
 
-    def _job(self, bench: Workbench) -> MetaJob:
-        settings = self.settings
-        name = settings.pop("dataset")
-        data = Path(bench.data, name)
-        layout = name if name in FINE_GRAINED and not is_split(data) else None
-        return MetaJob(data=data, layout=layout, device=str(bench.device), **settings)
+    def _job(self, bench: Workbench) -> MetaTrain:
+        data, settings = bench.data / self.dataset, self.given(MetaTraining)
+        layout = self.dataset if self.dataset in FINE_GRAINED and not is_split(data) else None
+        return MetaTrain(
+            data=data, out=bench.out, layout=layout, device=str(bench.device), **settings
+        )

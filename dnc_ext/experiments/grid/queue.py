@@ -1,11 +1,11 @@
 """Doing a grid's cells. Any number of processes may work on the same folder at once."""
 
+import logging
 import math
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -17,6 +17,8 @@ from dnc_ext.experiments.grid.workbench import Workbench
 
 REFRESH_SECONDS = 60
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -27,17 +29,17 @@ class Planned:
     title: str
 
 
-def plan(cells: Sequence[Cell], bench: Workbench, out: Path) -> list[Planned]:
+def plan(cells: Sequence[Cell], bench: Workbench) -> list[Planned]:
     """Checks every cell, and any record that it has. Writes nothing."""
     shown, planned = ["dataset", *distinguishing(cells)], {}
     for cell in sorted(cells, key=_locality):
-        parts = (f"{name} {value}" for name, value in cell.settings.items() if name in shown)
+        parts = (f"{name} {value}" for name, value in cell.given().items() if name in shown)
         title = ", ".join(parts)
         try:
-            identity = {"kind": cell.kind, "settings": cell.settings, "inputs": cell.check(bench)}
+            identity = {"kind": cell.kind, "settings": cell.given(), "inputs": cell.check(bench)}
         except InputError as error:
             raise InputError(f"{error} (in the cell with {title})") from error
-        files = CellFiles(out, cell_key(identity))
+        files = CellFiles(bench.out, cell_key(identity))
         files.read()
         planned[cell] = Planned(cell, identity, files, cell.published(bench), title)
     return [planned[cell] for cell in cells]
@@ -54,18 +56,11 @@ def distinguishing(cells: Sequence[Cell]) -> list[str]:
     return [name for name in vars(last) if name in last.headline or varies(name)]
 
 
-def run_cells(
-    planned: Sequence[Planned],
-    bench: Workbench,
-    say: Callable[[str], None],
-    *,
-    wait: bool = True,
-    refresh: Callable[[], object] = lambda: None,
-) -> None:
-    """Does each unfinished cell that no other process holds, and calls `refresh` now and then.
+def run_cells(planned: Sequence[Planned], bench: Workbench, refresh: Callable[[], object]) -> None:
+    """Does each unfinished cell that no other process holds. One that fails is recorded as such.
 
-    With `wait` it then waits for those that were held, and takes over any whose process died.
-    A cell that fails is recorded as such, and is tried again by the next call.
+    Rank 0 calls `refresh` now and then, waits for the cells that were held, and takes over any
+    whose process died.
     """
     started = refreshed = time.time()
 
@@ -74,7 +69,7 @@ def run_cells(
         return record["status"] != "finished" and record.get("ended", -math.inf) < started
 
     queue = sorted(filter(is_due, planned), key=lambda each: _locality(each.cell))
-    for timeout in (0, -1) if wait else (0,):
+    for timeout in (0, -1) if bench.leads else (0,):
         for number, each in enumerate(queue, 1):
             try:
                 each.files.lock.parent.mkdir(parents=True, exist_ok=True)
@@ -85,20 +80,20 @@ def run_cells(
                 raise DncError(f"cannot lock {each.files.lock}: {first_line(error)}") from error
             with held:
                 if is_due(each):
-                    say(f"Cell {number} of {len(queue)}: {each.title}")
-                    _run(each, bench, say)
-            if time.time() - refreshed > REFRESH_SECONDS:
+                    log.info(f"Cell {number} of {len(queue)}: {each.title}")
+                    _run(each, bench)
+            if bench.leads and time.time() - refreshed > REFRESH_SECONDS:
                 refresh()
                 refreshed = time.time()
 
 
-def _run(each: Planned, bench: Workbench, say: Callable[[str], None]) -> None:
+def _run(each: Planned, bench: Workbench) -> None:
     try:
         record = {"status": "finished", **asdict(each.cell.run(bench, each.files))}
     except Exception as error:  # whatever befalls one cell, the others still run
         cause = "" if isinstance(error, DncError) else f"{type(error).__name__}: "
         message = cause + first_line(error)
-        say(f"Failed: {message}")
+        log.info(f"Failed: {message}")
         record = {"status": "failed", "error": message, "traceback": traceback.format_exc()}
     each.files.write({**each.identity, "device": str(bench.device), "ended": time.time(), **record})
     if record["status"] == "finished":
@@ -108,4 +103,4 @@ def _run(each: Planned, bench: Workbench, say: Callable[[str], None]) -> None:
 def _locality(cell: Cell) -> list[str]:
     """Cells that decode the same images, and then load the same model, come together."""
     names = ("dataset", "unlabeled", "labeled_per_class", "episodes", "size", "model")
-    return [str(cell.settings.get(name)) for name in names]
+    return [str(cell.given().get(name)) for name in names]

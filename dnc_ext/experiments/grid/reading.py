@@ -3,19 +3,19 @@
 import itertools
 import math
 import tomllib
-from dataclasses import MISSING, fields
-from typing import Any, get_args, get_type_hints
+from dataclasses import MISSING, Field, fields
+from typing import Any, get_args
 
 from dnc_ext.errors import InputError
 from dnc_ext.experiments.grid.adaptation import Adaptation
 from dnc_ext.experiments.grid.cell import Cell
 from dnc_ext.experiments.grid.division import Division
-from dnc_ext.experiments.grid.heads import MetaTraining
-from dnc_ext.pipelines.job import check_range
+from dnc_ext.experiments.grid.heads import HeadTraining
+from dnc_ext.settings import ANY
 
 GRID_FORMAT = 1
 MAX_CELLS = 10_000
-KINDS: dict[str, type[Cell]] = {kind.kind: kind for kind in (Adaptation, Division, MetaTraining)}
+KINDS: dict[str, type[Cell]] = {kind.kind: kind for kind in (Adaptation, Division, HeadTraining)}
 TYPE_NAMES = {
     str: "text in quotes",
     int: "a whole number",
@@ -58,7 +58,7 @@ def read_grid(text: str) -> list[Cell]:
 
 def _axes(kind: type[Cell], block: dict[str, Any]) -> dict[str, list[Any]]:
     """Each setting's values, in the order of the kind's fields."""
-    known, types = {field.name: field for field in fields(kind)}, get_type_hints(kind)
+    known = {field.name: field for field in fields(kind)}
     if unknown := block.keys() - known.keys():
         raise InputError(f"unknown key '{min(unknown)}'; choose from {', '.join(known)}")
     axes = {}
@@ -67,14 +67,14 @@ def _axes(kind: type[Cell], block: dict[str, Any]) -> dict[str, list[Any]]:
             values = block[name] if isinstance(block[name], list) else [block[name]]
             if not values:
                 raise InputError(f"the list for {name} is empty")
-            allowed = get_args(types[name]) or (types[name],)
-            axes[name] = [_checked(name, value, allowed) for value in values]
+            axes[name] = [_checked(field, value) for value in values]
         elif field.default is MISSING:
             raise InputError(f"the key '{name}' is missing")
     return axes
 
 
-def _checked(name: str, value: Any, allowed: tuple[type, ...]) -> Any:
+def _checked(setting: Field[Any], value: Any) -> Any:
+    name, allowed = setting.name, get_args(setting.type) or (setting.type,)
     if type(value) is int and int not in allowed and float in allowed:
         value = float(value)  # so that 0 and 0.0 are one cell
     if type(value) not in allowed:
@@ -82,5 +82,5 @@ def _checked(name: str, value: Any, allowed: tuple[type, ...]) -> Any:
         raise InputError(f"{name} must be {wanted}, not {value!r}")
     if isinstance(value, str) and not (value and value.isprintable()):
         raise InputError(f"{name} must be a printable name, not {value!r}")
-    check_range(name, value, name)
+    setting.metadata.get("rule", ANY).check(name, value)
     return value

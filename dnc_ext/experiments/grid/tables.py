@@ -28,7 +28,7 @@ class Result:
         return cls(planned, record["status"], scores, record.get("facts", {}))
 
     def labels(self, names: Iterable[str]) -> tuple[str, ...]:
-        return tuple(str(self.planned.cell.settings.get(name, "")) for name in names)
+        return tuple(str(self.planned.cell.given().get(name, "")) for name in names)
 
 
 def write_tables(planned: Sequence[Planned], out: Path, name: str) -> str:
@@ -38,7 +38,7 @@ def write_tables(planned: Sequence[Planned], out: Path, name: str) -> str:
     measures = _union(result.scores for result in results)
     tables = [_accuracy_table(results, varying, measure) for measure in measures]
     tables.append(_fact_table(results, varying))
-    settings = {key: value for each in planned for key, value in each.cell.settings.items()}
+    settings = {key: value for each in planned for key, value in each.cell.given().items()}
     constant = (item for item in settings.items() if item[0] not in varying)
     caption = "Settings: " + ", ".join(f"{key} {value}" for key, value in constant) + "."
     texts = {
@@ -124,7 +124,7 @@ def _spreadsheet(results: Sequence[Result]) -> list[list[Any]]:
                 figures[f"{name}_gain"], figures[f"{name}_gain_ci95"] = gain
         paper = {f"{name}_paper": value for name, value in result.planned.published.items()}
         own = {"cell": result.planned.files.key, "status": result.status}
-        rows.append((own, cell.settings, dict(sorted(figures.items())), result.facts, paper))
+        rows.append((own, cell.given(), dict(sorted(figures.items())), result.facts, paper))
     header = _union(part for parts in zip(*rows, strict=True) for part in parts)
     merged = ({name: value for part in row for name, value in part.items()} for row in rows)
     return [header, *([row.get(name, "") for name in header] for row in merged)]

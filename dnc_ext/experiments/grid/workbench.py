@@ -1,43 +1,44 @@
 """The images and models that a grid's cells share."""
 
 import copy
-from dataclasses import asdict, dataclass
+import os
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from dnc_ext import models
 from dnc_ext.adapt.origin import digest
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.devices import choose_device
 from dnc_ext.experiments.grid.store import cell_key
 from dnc_ext.fewshot import Episodes
-from dnc_ext.pipelines.stages import check_size, draw_episodes, split_images
+from dnc_ext.pipelines.episodes import draw_episodes, split_images
+from dnc_ext.pipelines.stages import check_size
+from dnc_ext.settings.research import Benchmark
 
 
-@dataclass(frozen=True)
-class Backbone:
+class Backbone(NamedTuple):
     architecture: str  # without the tag of its weights
     size: int
     digest: str
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     unlabeled: ImageSet
     labeled: ImageSet
     episodes: dict[str, Episodes]
+    size: int
 
 
 class Workbench:
     """Lists each data set once. Of what is large, it keeps only the latest of each sort."""
 
-    def __init__(
-        self, data: Path, device: torch.device, algorithm: str = "auto", progress: bool = True
-    ) -> None:
-        self.data, self.device, self.algorithm, self.progress = data, device, algorithm, progress
+    def __init__(self, job: Benchmark, out: Path) -> None:
+        self.data, self.out, self.algorithm = job.data, out, job.algorithm
+        self.device, self.leads = choose_device(job.device), os.environ.get("RANK", "0") == "0"
         self.images = cache(self._images)
         self.images_digest = cache(lambda dataset: self.images(dataset).digest())
         self.backbone = cache(self._backbone)
@@ -51,11 +52,11 @@ class Workbench:
 
     def _backbone(self, name: str, weights: str | None, size: int | None) -> Backbone:
         model = self._loaded(name, weights)
-        preprocessing = models.preprocessing_of(model, size)
-        check_size(model, preprocessing.size)
+        spec = models.input_spec_of(model, size)
+        check_size(model, spec.size)
         state = {key: digest(tensor) for key, tensor in model.state_dict().items()}
         architecture = (models.architecture_of(model) or name).rpartition(":")[2].partition(".")[0]
-        return Backbone(architecture, preprocessing.size, cell_key(state | asdict(preprocessing)))
+        return Backbone(architecture, spec.size, cell_key(state | spec.as_json()))
 
     def _images(self, dataset: str) -> ImageSet:
         layout = dataset if dataset.lower() in BENCHMARKS else None
@@ -69,7 +70,7 @@ class Workbench:
         labeled = labeled.at_most(per_class)
         unlabeled.require_room(size, "set a smaller size or unlabeled")
         labeled.require_room(size, "set labeled_per_class, or a smaller size")
-        return Task(unlabeled, labeled, draw_episodes(labeled, episodes))
+        return Task(unlabeled, labeled, draw_episodes(labeled, episodes=episodes), size)
 
     def _source(self, dataset: str, per_class: int | None, size: int) -> ImageSet:
         images = self.images(dataset)

@@ -1,0 +1,17 @@
+from .adapt import Adapters as Adapters
+from .adapt import divide as divide
+from .adapt import load_adapter as load_adapter
+from .adapt import merge as merge
+from .adapt import prepare as prepare
+from .adapt import save_adapter as save_adapter
+from .data import load_images as load_images
+from .fewshot import evaluate as evaluate
+from .inference import embed as embed
+from .inference import predict as predict
+from .inference.export import export as export
+from .layers import AtomConv2d as AtomConv2d
+from .ops.conv import atom_conv2d as atom_conv2d
+from .ops.lasso import lasso as lasso
+from .recipes import conform as conform
+
+__version__: str

@@ -1,0 +1,48 @@
+"""Few-shot scores at several shots, and how a result records them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dnc_ext.data import ImageSet
+from dnc_ext.errors import InputError
+from dnc_ext.fewshot import Episodes, Score, sample_episodes
+from dnc_ext.fewshot.evaluation import classify
+
+
+def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
+    unlabeled, labeled = images.split(share)
+    if len(unlabeled) < 2:
+        raise InputError(f"an unlabeled share of {share} gives one image, but training needs two")
+    return unlabeled, labeled
+
+
+def draw_episodes(
+    images: ImageSet, shots: Sequence[int] = (1, 5), **options: int
+) -> dict[str, Episodes]:
+    labels, classes = images.require_labels(), images.classes
+    # The most shots first, so that a class too small is told all that it needs.
+    drawn = {k: sample_episodes(labels, classes, k, **options) for k in sorted(shots)[::-1]}
+    return {f"{k}-shot": drawn[k] for k in sorted(drawn)}
+
+
+def score(features: Tensor, episodes: dict[str, Episodes], classifier: str) -> dict[str, Score]:
+    return {name: classify(features, each, classifier) for name, each in episodes.items()}
+
+
+def described(episodes: Mapping[str, Episodes]) -> dict[str, int]:
+    first = next(iter(episodes.values()))
+    count, ways, queries = first.query.shape
+    return {"episodes": count, "ways": ways, "queries": queries, "seed": first.seed}
+
+
+def summaries(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:
+    return {name: {"mean": score.mean, "ci95": score.ci95} for name, score in scores.items()}
+
+
+def compared(**scores: Mapping[str, Score]) -> dict[str, Any]:
+    """The accuracy of two models by their names, and the second's gain on the same episodes."""
+    before, after = scores.values()
+    gain = summaries({name: after[name].gain_over(before[name]) for name in after})
+    return {"accuracy": {model: summaries(each) for model, each in scores.items()}, "gain": gain}

@@ -1,0 +1,167 @@
+"""One validated record for each job, without torch. A field is a flag, a key of a grid file and a
+line of result.json at once. Here is what several jobs share; their own records lie beside it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
+
+from dnc_ext.errors import InputError
+
+RESULT_FORMAT = 1
+DEFAULT_MODEL = "resnet18.a1_in1k"
+
+
+class Rule(NamedTuple):
+    wanted: str
+    accepts: Callable[[Any], bool]
+
+    def check(self, name: str, value: Any) -> None:
+        if value is not None and not self.accepts(value):
+            raise InputError(f"{name} must be {self.wanted}, not {value}")
+
+
+def between(least: int, most: int) -> Rule:
+    return Rule(f"from {least} to {most:,}", lambda value: least <= value <= most)
+
+
+def one_of(*names: str) -> Rule:
+    return Rule(f"{', '.join(names[:-1])} or {names[-1]}", names.__contains__)
+
+
+ANY = Rule("anything", lambda value: True)
+COUNT, SEED, EPISODES = between(1, 10**9), between(0, 2**32 - 1), between(2, 10**5)
+BATCH, PRECISION = between(2, 2**16), one_of("auto", "float32", "bfloat16")
+POSITIVE = Rule("a positive number", lambda value: 0 < value < math.inf)
+SHARE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+
+
+def flag(default: Any, help: str, rule: Rule = ANY, **shown: Any) -> Any:
+    """Declares a setting. `shown` may give typer a `metavar`, or a `parser` for the flag's text."""
+    return field(default=default, metadata={"help": help, "rule": rule, "shown": shown})
+
+
+def required(help: str, metavar: str) -> Any:
+    return flag(MISSING, help, metavar=metavar)
+
+
+def argument(help: str, default: Any = MISSING, **shown: Any) -> Any:
+    """A setting that the command takes by its position."""
+    return field(default=default, metadata={"help": help, "argument": True, "shown": shown})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+@dataclass(frozen=True)
+class Settings:
+    """Each subclass is a frozen dataclass, which refuses a bad value as it is built."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()  # that `out` may have
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            name = f"--{each.name.replace('_', '-')}"
+            each.metadata.get("rule", ANY).check(name, getattr(self, each.name))
+        if self.suffixes and self.files and self.files[0].suffix.lower() not in self.suffixes:
+            kinds = " or ".join(self.suffixes)
+            raise InputError(f"--out must name a {kinds} file, not {self.files[0]}")
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuses settings that do not go together."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """What the job writes. None of them may exist."""
+        return (out,) if (out := getattr(self, "out", None)) else ()
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """What an interrupted job resumes from."""
+        return None
+
+    def given(self, *groups: type["Settings"]) -> dict[str, Any]:
+        """These groups' settings, as keyword arguments. None leaves one to the function."""
+        names = [each.name for group in groups or [type(self)] for each in fields(group)]
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def result(self, **resolved: Any) -> dict[str, Any]:
+        """How every job's result begins: with its settings, and the values that it chose."""
+        return {"format": RESULT_FORMAT, "settings": asdict(self) | resolved}
+
+
+class OnDevice(Settings):
+    device: str = flag("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one.")
+
+
+class Kernels(OnDevice):
+    algorithm: str = flag("auto", "The convolution kernels: auto, fused or composed.")
+
+
+class Sized(Settings):
+    size: int | None = flag(None, "Input size in pixels. Default: the model's.", between(8, 1024))
+
+
+class Labeled(Settings):
+    labels: Path | None = flag(
+        None, "A table of file and class, in place of class folders.", metavar="CSV"
+    )
+
+
+class Published(Settings):
+    layout: str | None = flag(None, "DATA is this data set, such as chestx or cub, as published.")
+
+
+class Backbone(Settings):
+    model: str | None = flag(None, "A name or a weights file. Default: an adapter's, or ResNet-18.")
+    weights: str | None = flag(None, "Local weights for the architecture --model.", metavar="FILE")
+
+
+class Adapted(Sized, Backbone, OnDevice):
+    adapter: Path | None = flag(None, "An adapter. It brings its model and size.", metavar="FILE")
+
+
+class Embedding(Adapted):
+    precision: str = flag("float32", "float32, bfloat16, or auto for the faster.", PRECISION)
+
+
+class Pretrained(Backbone):
+    model: str = flag(DEFAULT_MODEL, "A model's name, or a weights file.")
+
+
+class Preparing(Settings):
+    """The arguments of `prepare`."""
+
+    method: str = flag("atoms", "What trains, such as atoms, dc-9 (the paper's), lora-3 or full.")
+    l1: float | None = flag(1e-6, "The weight of the coefficients' sparsity.")
+    seed: int = flag(0, "Seeds the atoms and the training, but no split or episode.", SEED)
+
+
+class Precise(Settings):
+    precision: str | None = flag(None, "Of training: auto (default), float32, bfloat16.", PRECISION)
+
+
+class Conforming(Precise):
+    """The arguments of `conform`. With the images and the model, they identify a checkpoint."""
+
+    recipe: str = flag(
+        "neighbors", "How it trains: neighbors, simclr, byol, startup or dynamic-distillation."
+    )
+    protocol: str | None = flag(None, "What simclr and byol follow: paper (default) or benchmark.")
+    steps: int | None = flag(None, "Training steps. Default: the recipe's.", COUNT)
+    batch_size: int | None = flag(None, "Images in a step. Default: the recipe's.", BATCH)
+    learning_rate: float | None = flag(None, "The peak rate. Default: the recipe's.", POSITIVE)
+    flip: bool | None = flag(None, "Train on mirror images too, as by default. Not for text.")
+    rotate: bool | None = flag(None, "Train on quarter turns too, for images with no up.")
+    min_crop: float | None = flag(None, "The least share of an image's area in a view.", SHARE)
+
+
+class Adapting(Conforming, Preparing, Sized, Pretrained):
+    source: str | None = flag(
+        None, "Labeled source images, for startup and dynamic-distillation.", metavar="DIR"
+    )
+    source_per_class: int | None = flag(None, "Take at most so many of each source class.", COUNT)
