@@ -1,9 +1,9 @@
-"""The `race` fixture times our code against its peers, and the summary prints the ratios."""
+"""The `race` fixture times our code against its peers. A missed target fails the run."""
 
 import statistics
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -13,19 +13,41 @@ import torch
 class Row:
     case: str
     seconds: dict[str, float]
+    ours: str
+    peer: str | None  # the fastest of the peers
     notes: dict[str, str]
+
+    def speed(self, name):
+        return self.seconds[self.peer] / self.seconds[name]
 
 
 @dataclass
 class Table:
-    ours: str
-    peer: str | None
     ratio: float | None
+    each: float | None
     limit: float | None
-    rows: list[Row]
+    rows: list[Row] = field(default_factory=list)
+
+    def verdicts(self):
+        """(a line, whether its target is met) for the whole table."""
+        ours = self.rows[0].ours
+        if speeds := [row.speed(ours) for row in self.rows if row.peer]:
+            peers = " or ".join(dict.fromkeys(row.peer for row in self.rows))
+            figures = [("geometric mean", statistics.geometric_mean(speeds), self.ratio)]
+            figures += [("worst case", min(speeds), self.each)] if self.each else []
+            for name, speed, target in figures:
+                line = f"{ours} against {peers}, {name}: {speed:.2f}x"
+                yield _judged(line, f"{target:g}x", speed >= target) if target else (line, True)
+        if self.limit:
+            worst = max(row.seconds[ours] for row in self.rows)
+            yield _judged(f"{ours}: {worst:.4g} s", f"{self.limit:g} s", worst <= self.limit)
 
 
 TABLES: dict[str, Table] = {}
+
+
+def _judged(line, target, met):
+    return f"{line} (target {target}: {'met' if met else 'MISSED'})", met
 
 
 def seconds_of(run):
@@ -40,17 +62,20 @@ def seconds_of(run):
 
 @pytest.fixture
 def race(benchmark):
-    """race(table, case, {name: callable}, ours=, peer=, ratio= or limit=) -> {name: seconds}.
+    """race(table, case, {name: callable}, ours=, peer=, ...) -> {name: seconds}.
 
     The runners take turns, so that a noisy neighbour slows them alike; each gets its median.
-    `ratio` is the target for peer/ours, as a geometric mean over the table's cases, and `limit`
-    one for our seconds. `calls` says how many calls one run holds. Check results before racing.
+    `peer` is a name, or several, of which the fastest counts. Targets: `ratio` for peer/ours as a
+    geometric mean over the table's cases, `each` for peer/ours in every case, and `limit` for our
+    seconds. `calls` says how many calls one run holds. Check results before racing.
     """
 
     def run(
-        table, case, runners, *, ours, peer=None, ratio=None, limit=None, rounds=7, calls=1,
-        notes=None,
+        table, case, runners, *, ours, peer=(), ratio=None, each=None, limit=None, rounds=7,
+        calls=1, notes=None,
     ):  # fmt: skip
+        peers = [peer] if isinstance(peer, str) else peer or []
+        assert peers or not (ratio or each), "a ratio needs a peer"
         times = defaultdict(list)
 
         def turn(names):
@@ -63,35 +88,33 @@ def race(benchmark):
         benchmark.group = table
         benchmark.pedantic(lambda: turn([ours]), setup=lambda: turn(others), rounds=rounds)
         seconds = {name: statistics.median(times[name]) for name in runners}
+        peer = min(peers, key=seconds.get, default=None)
         benchmark.extra_info.update(table=table, case=case, seconds=seconds, ours=ours, peer=peer)
-        entry = TABLES.setdefault(table, Table(ours, peer, ratio, limit, []))
-        entry.rows.append(Row(case, seconds, notes or {}))
+        row = Row(case, seconds, ours, peer, notes or {})
+        TABLES.setdefault(table, Table(ratio, each, limit)).rows.append(row)
         return seconds
 
     return run
 
 
-def table_lines(table):
-    for row in table.rows:
-        for name, seconds in row.seconds.items():
-            ratio = f"{row.seconds[table.peer] / seconds:8.2f}x" if table.peer else ""
-            note = row.notes.get(name, "")
-            yield f"{row.case:<30}{name:<26}{seconds * 1e3:11.3f} ms{ratio}  {note}"
-    if table.peer:
-        ratios = [row.seconds[table.peer] / row.seconds[table.ours] for row in table.rows]
-        mean = statistics.geometric_mean(ratios)
-        line = f"{table.ours} against {table.peer}, geometric mean: {mean:.2f}x"
-        if table.ratio:
-            line += f" (target {table.ratio:g}x: {'met' if mean >= table.ratio else 'MISSED'})"
-        yield line
-    if table.limit:
-        worst = max(row.seconds[table.ours] for row in table.rows)
-        verdict = "met" if worst <= table.limit else "MISSED"
-        yield f"{table.ours}: {worst:.4g} s (target {table.limit:g} s: {verdict})"
+def missed():
+    return [title for title, table in TABLES.items() if not all(m for _, m in table.verdicts())]
+
+
+def pytest_sessionfinish(session):
+    if missed() and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_terminal_summary(terminalreporter):
     for title, table in TABLES.items():
         terminalreporter.section(title)
-        for line in table_lines(table):
-            terminalreporter.line(line.rstrip())
+        for row in table.rows:
+            for name, seconds in row.seconds.items():
+                speed = f"{row.speed(name):8.2f}x" if row.peer else ""
+                line = f"{row.case:<30}{name:<26}{seconds * 1e3:11.3f} ms{speed}"
+                terminalreporter.line(f"{line}  {row.notes.get(name, '')}".rstrip())
+        for line, met in table.verdicts():
+            terminalreporter.line(line, red=not met)
+    for title in missed():
+        terminalreporter.line(f"FAILED, a target was missed: {title}", red=True, bold=True)

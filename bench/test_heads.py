@@ -69,4 +69,4 @@ def test_no_head_is_slower(race, device, name, tdm):
     count = EPISODES[name, tdm]
     table = f"{HEADS[name].__name__}{' with TDM' * tdm} on the {device}"
     both = runners(name, tdm, count, FEWER_IMAGES, device)
-    race(table, f"{count:,} episodes", both, ours="batched", peer="loop", ratio=1, rounds=5)
+    race(table, f"{count:,} episodes", both, ours="batched", peer="loop", each=1, rounds=5)
