@@ -26,20 +26,31 @@ struct Draw {
   float factor[3];                 // and its strength
 };
 
+// The kernels work on kColours channels at a time. Three channels are red, green and blue. Of any
+// other count each is a grey image of its own, so that no jitter mixes a sensor's bands.
 struct Params {
-  const uint8_t* pixels;  // (images, size, size, 3)
-  const int64_t* index;   // (views)
-  const Draw* draws;      // (views)
-  const float* affine;    // (2, 3): a view is colour·affine[0] + affine[1]
+  const void* pixels;    // (images, size, size, channels), uint8 or int16
+  const int64_t* index;  // (views)
+  const Draw* draws;     // (views)
+  const float* affine;   // (2, channels): a view is colour·affine[0] + affine[1]
   int64_t images, views;
-  int size;
+  int size, channels;
+  bool deep;  // whether the pixels are int16
 };
 
+template <class Pixel>
+constexpr int kWhite = sizeof(Pixel) == 1 ? 255 : 32767;
+
+// "pixels" holds the images' bytes, so a deep image has two for each channel.
 inline Params params(const Arguments& args) {
   const Tensor &pixels = args.tensor("pixels"), &draws = args.tensor("draws");
   const int64_t views = args.tensor("index").size(0), size = pixels.size(1);
-  require(pixels.size(2) == size && pixels.size(3) == 3, "images must be square and RGB");
+  const int64_t channels = args.tensor("affine").size(1);
+  const bool deep = args.integer("deep");
+  require(pixels.size(2) == size, "images must be square");
+  require(pixels.size(3) == channels * (1 + deep), "each channel needs one scale and shift");
   require(size > kBlurRadius && size <= 16384, "images must be 3 to 16,384 pixels wide");
+  require(size * size * channels < (1L << 31), "an image must have fewer than 2^31 values");
   require(draws.size(0) == views && draws.size(1) * sizeof(float) == sizeof(Draw),
           "each view needs one draw");
   return {.pixels = pixels.as<uint8_t>(),
@@ -48,7 +59,22 @@ inline Params params(const Arguments& args) {
           .affine = args.tensor("affine").as<float>(),
           .images = pixels.size(0),
           .views = views,
-          .size = static_cast<int>(size)};
+          .size = static_cast<int>(size),
+          .channels = static_cast<int>(channels),
+          .deep = deep};
+}
+
+// Calls run.template operator()<Pixel, kColours>().
+template <class Run>
+void dispatch_pixels(const Params& p, const Run& run) {
+  if (p.deep && p.channels == 3)
+    run.template operator()<int16_t, 3>();
+  else if (p.deep)
+    run.template operator()<int16_t, 1>();
+  else if (p.channels == 3)
+    run.template operator()<uint8_t, 3>();
+  else
+    run.template operator()<uint8_t, 1>();
 }
 
 DNC_AUGMENT_INLINE bool in_bounds(const Params& p, int64_t view) {

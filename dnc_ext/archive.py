@@ -30,6 +30,10 @@ class Part(NamedTuple):
 
 
 def write(path: StrPath, *parts: Part, **metadata: str) -> None:
+    write_atomically(path, encode(*parts, **metadata))
+
+
+def encode(*parts: Part, **metadata: str) -> bytes:
     import torch
     from safetensors.torch import save
 
@@ -41,7 +45,7 @@ def write(path: StrPath, *parts: Part, **metadata: str) -> None:
         manifest = json.loads(json.dumps(manifest | {"sections": sections}))
         manifest["checksum"] = _checksum(manifest, tensors)
         metadata[f"dnc_ext.{kind}"] = json.dumps(manifest, separators=(",", ":"))
-    write_atomically(path, save(tensors, metadata))
+    return save(tensors, metadata)
 
 
 @contextmanager

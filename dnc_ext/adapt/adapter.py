@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dnc_ext import archive, models
 from dnc_ext.adapt.adapter_file import Adapter, AdapterInfo, LayerEntry, read_adapter
+from dnc_ext.adapt.bands import widened
 from dnc_ext.adapt.dictionary import orthonormal_codes
 from dnc_ext.adapt.division import kernel_rows
 from dnc_ext.adapt.origin import digest, origin_of, source_fingerprint
@@ -66,6 +67,8 @@ def adapter_of(model: nn.Module) -> Adapter:
         name: LayerEntry("atoms", closed_forms[name].l1 if name in closed_forms else None)
         for name in divided
     }
+    if origin.stem:
+        layers[origin.stem] = LayerEntry("bands")
     for name, module in model.named_modules():
         if isinstance(module, UpdatedLayer):
             kind, rank = module.update.kind, module.update.rank
@@ -131,13 +134,15 @@ def rebuild_layers(
     state = named_tensors(model)
     for name, entry in adapter.layers.items():
         kinds = entry.kind.split("+")
-        if not set(kinds) <= {"atoms", *UPDATES}:
+        if not set(kinds) <= {"atoms", "bands", *UPDATES}:
             raise InputError(f"{path} has layers of a newer kind, {entry.kind!r}; upgrade dnc_ext")
         try:
             layer = modules[name]
             for kind in kinds:
                 if kind == "atoms":
                     layer, origin.layers[name] = _build_atom_layer(name, layer, adapter, algorithm)
+                elif kind == "bands":
+                    layer, origin.stem = widened(layer, adapter.info.preprocessing), name
                 else:
                     layer = _build_updated_layer(name, layer, kind, entry.rank)
         except KeyError as error:

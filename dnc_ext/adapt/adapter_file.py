@@ -8,7 +8,7 @@ from dnc_ext import archive
 from dnc_ext.files import StrPath
 from dnc_ext.models import InputSpec
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,11 @@ class Adapter:
     source_atoms: dict[str, Tensor]  # (m, kh·kw), by layer
 
     def as_part(self) -> archive.Part:
+        spec = self.info.preprocessing
         manifest = {
-            "format": FORMAT,
+            "format": spec.format,
             **vars(self.info),
-            "preprocessing": self.info.preprocessing.as_json(),
+            "preprocessing": spec.as_json() | {"scale": spec.scale},
             "fingerprint": self.fingerprint,
             "layers": {name: asdict(layer) for name, layer in self.layers.items()},
             "trainable": self.trainable,
@@ -54,7 +55,8 @@ class Adapter:
 
 def read_adapter(path: StrPath) -> Adapter:
     with archive.reading(path, "adapter", FORMAT) as part:
-        manifest, spec = part.manifest, InputSpec.from_json(part.manifest["preprocessing"])
+        manifest = part.manifest
+        spec = InputSpec.from_json({"scale": "image"} | manifest["preprocessing"])
         layers = {
             name: LayerEntry(str(e["kind"]), (l1 := e.get("l1")) and float(l1), e.get("rank"))
             for name, e in manifest["layers"].items()

@@ -47,3 +47,8 @@ def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module
         if module in replacements:
             parent, _, child = name.rpartition(".")
             setattr(modules[parent], child, replacements[module])
+            # transformers compares the input with a count that it keeps beside its stem.
+            old, new = (getattr(each, "in_channels", 0) for each in (module, replacements[module]))
+            for outer, holder in modules.items() if old != new else ():
+                if name.startswith(outer) and vars(holder).get("num_channels") == old:
+                    vars(holder)["num_channels"] = new

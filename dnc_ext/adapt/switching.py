@@ -183,8 +183,8 @@ class _Loader:
                     )
                 getattr(layers[name], "base", layers[name]).coefficients = kept
                 origin.layers[name] = first_form
-            atoms = len(state.get(f"{name}.atoms", ()))
-            alike = name, entry.kind, entry.rank, atoms, form is None
+            shapes = tuple(weight.shape for weight in layers[name].parameters())
+            alike = name, entry.kind, entry.rank, shapes, form is None
             layers[name] = self.shared.setdefault(alike, layers[name])
         trainable = frozenset(adapter.trainable)
         return _Variant(

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from dnc_ext.data.decoding import decode
 from dnc_ext.data.fine_grained import FINE_GRAINED, Box
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.image_set import ImageSet
@@ -67,12 +65,9 @@ class _Framed(ListedSource):
     ) -> None:
         super().__init__(entries)
         self._share, self._boxes = 1 if part == "train" else CENTRE, boxes
+        self.full_scale = bool(boxes)
 
-    def picture(self, index: int, size: int) -> Image.Image:
-        crop = partial(self._crop, index)
-        return decode(self.path(index), size, crop, full_scale=bool(self._boxes))
-
-    def _crop(self, index: int, image: Image.Image) -> Image.Image:
+    def crop(self, index: int, image: Image.Image) -> Image.Image:
         side = min(image.size)
         square = (image.width - side) / 2, (image.height - side) / 2, side, side
         left, top, width, height = self._boxes[self.names[index]] if self._boxes else square

@@ -12,20 +12,19 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data
 
-from dnc_ext.data.decoding import decode
-from dnc_ext.data.pictures import from_pillow, from_samples
+from dnc_ext.data.decode import arrays, pillow, read_file
+from dnc_ext.data.decode.raster import Raster, Request
 from dnc_ext.data.source import MAX_IMAGES, Source
 from dnc_ext.errors import InputError
 
-ROUNDING_SLACK = 1e-3  # resizing in floats can step just outside [0, 1]
 IMAGE_KEYS, LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
 # These may draw any item, though one pass need not.
 WHOLE_SAMPLERS = data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler
 
 
 class DatasetSource(Source):
-    """An item is an image, (image, label), or a dict of them. An image is a path, a PIL image, or
-    a tensor (C, H, W), uint8 or from 0 to 1.
+    """An item is an image, (image, label), or a dict of them. An image is a path, a PIL image, a
+    tensor (C, H, W) or a NumPy array.
     """
 
     def __init__(self, images: Any) -> None:
@@ -53,14 +52,21 @@ class DatasetSource(Source):
         image, _ = self._item(index)
         return Path(image).expanduser() if isinstance(image, str | os.PathLike) else None
 
-    def picture(self, index: int, size: int) -> Image.Image:
+    def raster(self, index: int, request: Request) -> Raster | None:
         image, _ = self._item(index)
         if isinstance(image, str | os.PathLike):
-            return decode(Path(image).expanduser(), size)
-        try:
-            return from_pillow(image) if isinstance(image, Image.Image) else _from_tensor(image)
-        except InputError as error:
-            raise InputError(f"cannot use item {index} of the Dataset: {error}") from error
+            try:
+                return read_file(Path(image).expanduser(), request)
+            except InputError as error:
+                raise error if self.path(index) else InputError(f"{image}: {error}") from None
+        if isinstance(image, Image.Image):
+            return Raster(pillow.samples_of(image))
+        if isinstance(image, np.ndarray):
+            return arrays.from_array(image)
+        if isinstance(image, Tensor):
+            return arrays.from_tensor(image, request.raw)
+        kinds = "a path, a PIL image, a tensor or an array"
+        raise InputError(f"it must be {kinds}, not {type(image).__name__}")
 
     def labeling(self) -> tuple[list[str], list[int]] | str:
         labels = []
@@ -93,20 +99,3 @@ def _drawn(loader: data.DataLoader) -> Sequence[int]:
     custom = batches is not None and not isinstance(batches, data.BatchSampler)
     with torch.random.fork_rng([]):
         return sorted(set(map(int, chain.from_iterable(batches) if custom else sampler)))
-
-
-def _from_tensor(image: Any) -> Image.Image:
-    if not isinstance(image, Tensor):
-        raise InputError(f"it must be a path, a PIL image or a tensor, not {type(image).__name__}")
-    if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3)):
-        raise InputError(f"it must have 1 or 3 bands as (C, H, W), not {tuple(image.shape)}")
-    if image.is_floating_point():
-        low, high = map(float, image.detach().aminmax())
-        if not (low >= -ROUNDING_SLACK and high <= 1 + ROUNDING_SLACK):
-            raise InputError(
-                f"its values span {low:.3g} to {high:.3g}, not 0 to 1; leave out any Normalize"
-            )
-        image = image.float().mul(255).round().to(torch.uint8)
-    elif image.dtype != torch.uint8:
-        raise InputError(f"it must be uint8 or floating point, not {image.dtype}")
-    return from_samples(image.reshape(-1, *image.shape[-2:]).permute(1, 2, 0).numpy(force=True))

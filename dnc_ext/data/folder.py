@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from dnc_ext.data.decoding import images_among
+from dnc_ext.data.decode import images_among
 from dnc_ext.data.source import MAX_IMAGES, Source
 from dnc_ext.errors import InputError, first_line
 

@@ -1,16 +1,17 @@
 """A set of images that is decoded once and split reproducibly."""
 
+import copy
 import hashlib
 import json
 import math
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,16 +19,22 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from dnc_ext.data.dataset import DatasetSource
+from dnc_ext.data.decode.raster import Raster, Request
+from dnc_ext.data.decode.rendering import count_bands
 from dnc_ext.data.pixel_store import PixelStore, require_disk
-from dnc_ext.data.source import Source, decoded_blocks, read
+from dnc_ext.data.ranges import fit_range
+from dnc_ext.data.reading import Reading
+from dnc_ext.data.remarks import Remarks
+from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.models import InputSpec, input_spec_of
-from dnc_ext.models.input_spec import IMAGENET
+from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Range
 from dnc_ext.progress import progress_bar
 
 MAX_MEMORY_BYTES = 2**27  # of one set at one size, beside a step of 3 GB; more goes to the disk
 MAX_SIZE = 4096
 SPLIT_SEED = 1
+FIRST_FEW = 16
 
 
 class ImageSet:
@@ -40,12 +47,16 @@ class ImageSet:
         *,
         labeled: bool = True,
         last_fifth: bool = False,
+        reading: Reading | None = None,
     ) -> None:
         self._source = source
         self._indices = list(range(len(source.names)) if indices is None else indices)
         self._labeled = labeled
         self._last_fifth = last_fifth  # whether a split of 0.2 takes the shuffle's end
-        self._stores: dict[InputSpec, PixelStore] = {}
+        self._reading = reading or Reading()
+        self._stores: dict[Hashable, PixelStore] = {}
+        self._ranges: dict[Hashable, tuple[Range, ...] | None] = {}
+        self._whole: ImageSet | None = None  # of a subset, whose pictures are on the whole's scale
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -85,25 +96,20 @@ class ImageSet:
         count, shuffled = _count(amount, len(self)), self._shuffled()
         if self._last_fifth and amount == 0.2:
             shuffled = shuffled[-count:] + shuffled[:-count]
-        return (
-            ImageSet(self._source, shuffled[:count], labeled=False),
-            ImageSet(self._source, sorted(shuffled[count:]), labeled=self._labeled),
-        )
+        return self._part(shuffled[:count], labeled=False), self._part(sorted(shuffled[count:]))
 
     def hold_out(self, share: float) -> tuple["ImageSet", "ImageSet"]:
         """(kept, held out), both with their labels: a fixed random `share` is held out."""
         count, shuffled = math.floor(len(self) * Fraction(str(share))), self._shuffled()
         if not 0 < count < len(self):
             raise InputError(f"holding out {share} leaves one side of {len(self)} images empty")
-        return (
-            ImageSet(self._source, sorted(shuffled[count:]), labeled=self._labeled),
-            ImageSet(self._source, sorted(shuffled[:count]), labeled=self._labeled),
-        )
+        return self._part(sorted(shuffled[count:])), self._part(sorted(shuffled[:count]))
 
     def subset(self, positions: Sequence[int]) -> "ImageSet":
         """The images at these positions, in this order."""
-        indices = [self._indices[position] for position in positions]
-        return ImageSet(self._source, indices, labeled=self._labeled)
+        subset = self._part([self._indices[position] for position in positions])
+        subset._whole = self._whole or self
+        return subset
 
     def at_most(self, per_class: int | None) -> "ImageSet":
         """A fixed random choice of at most so many images of each class. None keeps them all."""
@@ -114,7 +120,11 @@ class ImageSet:
         for index in self._shuffled():
             members.setdefault(labels[index], []).append(index)
         kept = [index for indices in members.values() for index in indices[:per_class]]
-        return ImageSet(self._source, sorted(kept))
+        return self._part(sorted(kept))
+
+    def _part(self, indices: list[int], labeled: bool = True) -> "ImageSet":
+        labeled = labeled and self._labeled
+        return ImageSet(self._source, indices, labeled=labeled, reading=self._reading)
 
     def _shuffled(self) -> list[int]:
         return np.random.RandomState(SPLIT_SEED).permutation(sorted(self._indices)).tolist()
@@ -129,62 +139,134 @@ class ImageSet:
         labels = None if self.labels is None else self.labels.tolist()
         return hashlib.sha256(json.dumps([self.names, labels, lengths]).encode()).hexdigest()[:16]
 
-    def input_spec(self, model: nn.Module, size: int | None = None) -> InputSpec:
-        """How `model` takes these images."""
-        return input_spec_of(model, size)
+    def input_spec(
+        self, model: nn.Module, size: int | None = None, *, widen: bool = False
+    ) -> InputSpec:
+        """How `model` takes these images: its own input, with the set's choice of bands and range.
+
+        Deep images that have no range from either get one fitted. Of more bands than three, an RGB
+        model takes the visible ones, unless a training will `widen` it.
+        """
+        spec = self._reading.applied(input_spec_of(model, size), lambda: self._bands)
+        return self._fitted(spec if widen or input_spec_of(model).channels > 3 else spec.rgb())
+
+    def read_as(self, spec: InputSpec) -> "ImageSet":
+        """The same images, with the bands and the range of `spec` for every model."""
+        return self.read_by(Reading.of(spec))
+
+    def like(self, support: "ImageSet", model: nn.Module) -> "ImageSet":
+        """The same images, with the range that `model` takes `support` with, and its bands unless
+        they have their own.
+        """
+        reading, own = Reading.of(support.input_spec(model)), self._reading
+        if own.bands and own.bands != support._reading.bands:
+            reading = replace(reading, bands=own.bands, rgb=own.rgb)
+        return self.read_by(replace(reading, tile=None if self is support else support.tile))
+
+    @property
+    def deep(self) -> bool:
+        """Whether the images have more than 8 bits, whatever their scale."""
+        return bool(self._fitted(replace(self._shown, range=None, scale="fitted")).range)
+
+    @cached_property
+    def tile(self) -> tuple[int, int]:
+        """The first image's width and height."""
+        return self._first().size
 
     def require_room(
         self, spec: InputSpec | int, remedy: str = "use a smaller size or fewer images"
     ) -> None:
         """Refuses a size at which the decoded images would fit neither in memory nor on disk."""
-        spec = _for_decoding(spec)
-        if spec not in self._stores and (needed := self._like(spec).nbytes) > MAX_MEMORY_BYTES:
+        needed = self._blank(spec := self._spec(spec)).nbytes
+        if _key(spec) not in self._stores and needed > MAX_MEMORY_BYTES:
             require_disk(needed, f"{len(self):,} images at size {spec.size}", remedy)
 
     def store(self, spec: InputSpec | int, *, progress: bool = True) -> PixelStore:
         """The decoded images, in memory or in a file. The set keeps them: do not write to them."""
-        if (spec := _for_decoding(spec)) not in self._stores:
+        if (key := _key(spec := self._spec(spec))) not in self._stores:
             self.require_room(spec)
-            like = self._like(spec)
+            like = self._blank(spec)
             with closing(self._blocks(spec, progress)) as blocks:
-                self._stores[spec] = PixelStore.filled(like, blocks, like.nbytes > MAX_MEMORY_BYTES)
-        return self._stores[spec]
+                self._stores[key] = PixelStore.filled(like, blocks, like.nbytes > MAX_MEMORY_BYTES)
+        return self._stores[key]
 
     def pixels(self, spec: InputSpec | int, *, progress: bool = True) -> Any:
-        """All of `store` as one tensor (N, size, size, C)."""
+        """All of `store` as one tensor. For a size alone, 8-bit RGB as a person would view it."""
         store = self.store(spec, progress=progress)
+        if isinstance(spec, int) and store.dtype != torch.uint8:
+            return torch.from_numpy(_as_bytes(store[:].numpy()))
         return store if store.resident is None else store.resident
 
     def read(self, position: int, spec: InputSpec | int) -> np.ndarray:
-        """One image (size, size, C), which the set does not keep."""
-        return read(self._source, self._indices[position], _for_decoding(spec))
+        """One of `pixels(spec)`, which the set does not keep."""
+        pixels = self._source.read(self._indices[position], self._spec(spec))
+        return _as_bytes(pixels) if isinstance(spec, int) else pixels
 
     def batches(self, spec: InputSpec, count: int, *, progress: bool = True) -> Iterator[Tensor]:
         """`store(spec).split(count)`, for one pass: a large set is decoded as it is read."""
-        spec = _for_decoding(spec)
-        if spec in self._stores or self._like(spec).nbytes <= MAX_MEMORY_BYTES:
+        spec = self._spec(spec)
+        if _key(spec) in self._stores or self._blank(spec).nbytes <= MAX_MEMORY_BYTES:
             return self.store(spec, progress=progress).split(count)
         images = chain.from_iterable(self._blocks(spec, progress=False))
-        starts = range(0, len(self), count)
-        return (torch.from_numpy(np.stack(list(islice(images, count)))) for _ in starts)
+        return map(torch.from_numpy, map(np.stack, iter(lambda: list(islice(images, count)), [])))
 
-    def _like(self, spec: InputSpec) -> Tensor:
+    def read_by(self, reading: Reading) -> "ImageSet":
+        twin = copy.copy(self)  # which shares what is decoded
+        twin._reading, twin._whole = reading, None
+        return twin
+
+    def _spec(self, spec: InputSpec | int) -> InputSpec:
+        size = spec if isinstance(spec, int) else spec.size
+        if size > MAX_SIZE:
+            raise InputError(f"size {size} is past the limit of {MAX_SIZE} pixels a side")
+        return replace((self._whole or self)._shown, size=size) if isinstance(spec, int) else spec
+
+    @property
+    def _shown(self) -> InputSpec:
+        return self._fitted(self._reading.applied(IMAGENET, lambda: self._bands).rgb())
+
+    def _fitted(self, spec: InputSpec) -> InputSpec:
+        if spec.range or spec.scale == "image":
+            return spec
+        if (key := (spec.bands, spec.channels)) not in self._ranges:
+            self._ranges[key] = fit_range(self._source, self._shuffled(), spec)
+        return replace(spec, range=self._ranges[key])
+
+    @cached_property
+    def _bands(self) -> int:
+        return count_bands(self._first())
+
+    def _first(self) -> Raster:
+        """Of the images that can be read. If the first few cannot, the last one's error."""
+        *others, last = self._indices[:FIRST_FEW]
+        request = partial(Request, least=1, as_bands=True, raw=True)
+        for index in others:
+            with suppress(InputError), self._source.opened(index, request()) as raster:
+                return cast(Raster, raster)
+        with self._source.opened(last, request()) as raster:
+            return cast(Raster, raster)
+
+    def _blank(self, spec: InputSpec) -> Tensor:
         shape = len(self), spec.size, spec.size, spec.channels
-        return torch.empty(shape, dtype=torch.uint8, device="meta")
+        return torch.empty(shape, dtype=spec.dtype, device="meta")
 
     def _blocks(self, spec: InputSpec, progress: bool) -> Generator[np.ndarray, None, None]:
+        remarks = Remarks(spec, self._reading.tile)
         with progress_bar("Decoding", len(self), progress) as advance:
-            for block in decoded_blocks(self._source, self._indices, spec):
+            for block in self._source.blocks(self._indices, spec, remarks):
                 yield block
                 advance(len(block))
+        remarks.warn(len(self))
 
 
-def _for_decoding(spec: InputSpec | int) -> InputSpec:
+def _key(spec: InputSpec) -> Hashable:
     """Without the normalisation, so that models which differ only in that share their pixels."""
-    spec = replace(IMAGENET, size=spec if isinstance(spec, int) else spec.size)
-    if spec.size > MAX_SIZE:
-        raise InputError(f"size {spec.size} is past the limit of {MAX_SIZE} pixels a side")
-    return spec
+    return spec.size, spec.channels, spec.bands, spec.range, spec.scale
+
+
+def _as_bytes(pixels: np.ndarray) -> np.ndarray:
+    is_deep = pixels.dtype != np.uint8
+    return (pixels * np.float32(255 / DEEP_WHITE)).round().astype(np.uint8) if is_deep else pixels
 
 
 def _count(amount: float, total: int) -> int:

@@ -4,14 +4,19 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
-from dnc_ext.data.decoding import decode
-from dnc_ext.data.pictures import resized
+from dnc_ext.data.decode import read_file
+from dnc_ext.data.decode.raster import MAX_PIXELS, Raster, Request
+from dnc_ext.data.decode.rendering import render
+from dnc_ext.data.remarks import Remarks
+from dnc_ext.errors import InputError, first_line
 from dnc_ext.models import InputSpec
 
 MAX_IMAGES = 1_500_000  # room for ImageNet
@@ -22,6 +27,7 @@ BLOCKS_AHEAD = 4  # for each thread
 class Source(ABC):
     names: list[str]
     max_threads = 8
+    full_scale = False  # whether `crop` needs a JPEG at its full scale
 
     @abstractmethod
     def labeling(self) -> tuple[list[str], list[int]] | str:
@@ -31,36 +37,59 @@ class Source(ABC):
         """The image's file, if it has one."""
         return None
 
-    def picture(self, index: int, size: int) -> Image.Image:
-        """The image in RGB. It is about to be resized to `size`, which a decoder may exploit."""
+    def raster(self, index: int, request: Request) -> Raster | None:
         path = self.path(index)
         assert path
-        return decode(path, size)
+        return read_file(path, request)
 
+    def crop(self, index: int, image: Image.Image) -> Image.Image:
+        return image
 
-def read(source: Source, index: int, spec: InputSpec) -> np.ndarray:
-    return np.asarray(resized(source.picture(index, spec.size), spec.size))
+    @contextmanager
+    def opened(self, index: int, request: Request) -> Iterator[Raster | None]:
+        """Any failure, in the block too, becomes one line that names the image."""
+        try:
+            with request.held:
+                yield self.raster(index, request)
+        except MemoryError:
+            raise
+        except Exception as error:  # each decoder has its own types for a damaged file
+            if path := self.path(index):
+                raise InputError(f"cannot read the image {path}: {first_line(error)}") from error
+            what = f"item {self.names[index].lstrip('0') or 0} of the Dataset"
+            raise InputError(f"cannot use {what}: {first_line(error)}") from error
 
+    def read(self, index: int, spec: InputSpec, remarks: Remarks | None = None) -> np.ndarray:
+        """(size, size, channels)"""
+        least = MAX_PIXELS if self.full_scale else spec.size
+        with self.opened(index, Request(least, bool(spec.bands), spec.scale == "given")) as raster:
+            assert raster
+            pixels, outside = render(raster, spec, partial(self.crop, index))
+        if remarks:
+            remarks.note(self.names[index], raster, outside)
+        return pixels
 
-def decoded_blocks(source: Source, indices: Sequence[int], spec: InputSpec) -> Iterator[np.ndarray]:
-    """(a few, size, size, 3) uint8 at a time, never far ahead of the reader.
+    def blocks(
+        self, indices: Sequence[int], spec: InputSpec, remarks: Remarks
+    ) -> Iterator[np.ndarray]:
+        """A few images at a time, never far ahead of the reader.
 
-    They come in order, so the same bad file is named each time.
-    """
+        They come in order, so the same bad file is named each time.
+        """
 
-    def stacked(block: Sequence[int]) -> np.ndarray:
-        return np.stack([read(source, index, spec) for index in block])
+        def stacked(block: Sequence[int]) -> np.ndarray:
+            return np.stack([self.read(index, spec, remarks) for index in block])
 
-    count = max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
-    threads = min(torch.get_num_threads(), source.max_threads)
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[np.ndarray]] = deque()
-    try:
-        for start in range(0, len(indices), count):
-            pending.append(pool.submit(stacked, indices[start : start + count]))
-            if len(pending) > BLOCKS_AHEAD * threads:
+        count = max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
+        threads = min(torch.get_num_threads(), self.max_threads)
+        pool = ThreadPoolExecutor(threads)
+        pending: deque[Future[np.ndarray]] = deque()
+        try:
+            for start in range(0, len(indices), count):
+                pending.append(pool.submit(stacked, indices[start : start + count]))
+                if len(pending) > BLOCKS_AHEAD * threads:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -79,7 +79,7 @@ def predict(
         >>> found = predict(model, load_images("labeled"), load_images("new"))
         >>> dict(zip(found.names, found.classes))
     """
-    images = as_image_set(images)
+    images = as_image_set(images).like(support := as_image_set(support), model)
     options: dict[str, Any] = {"size": size, "precision": precision, "progress": progress}
     classifier = learn(model, support, **options)
     features = require_finite(embed(model, images, **options))

@@ -7,13 +7,13 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, first_line, out_of_memory
 
 OUTPUTS = ("pooler_output", "last_hidden_state", "logits")
 
 
 def features(model: nn.Module, x: Tensor) -> Tensor:
-    """(N, 3, H, W) → (N, d). A model that returns maps (N, d, h, w) has them averaged."""
+    """(N, C, H, W) → (N, d). A model that returns maps (N, d, h, w) has them averaged."""
     output = model(x)
     if isinstance(output, Mapping):  # transformers wraps its results
         output = next((output[key] for key in OUTPUTS if key in output), output)
@@ -46,6 +46,8 @@ def trying_size(size: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, AssertionError) as error:  # timm asserts a fixed input size
+        if out_of_memory(error):
+            raise
         raise InputError(
             f"the model cannot take RGB images of size {size}: {first_line(error)}"
         ) from error

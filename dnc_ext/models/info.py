@@ -3,13 +3,16 @@
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cache
+from statistics import fmean
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from dnc_ext.errors import DncWarning, InputError, first_line
+from dnc_ext.models.calling import evaluating
 from dnc_ext.models.input_spec import IMAGENET, InputSpec
 
 ATTRIBUTE = "_dnc_info"
@@ -32,6 +35,7 @@ class Origin:
     method: str | None  # None after `divide` alone
     fingerprint: dict[str, str]  # each source parameter's digest, by name
     layers: dict[str, ClosedForm | None] = field(default_factory=dict)  # the divided ones
+    stem: str | None = None  # its name, if it was given more bands
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ def info_of(model: nn.Module) -> ModelInfo:
 def note(model: nn.Module, **changes: Any) -> None:
     """Sets fields of the model's `ModelInfo`."""
     if spec := changes.get("input_spec"):
-        changes["input_spec"] = spec.as_json()
+        changes["input_spec"] = dict(vars(spec))
     model = unwrapped(model)
     vars(model)[ATTRIBUTE] = _noted(model) | changes
     for name in ModelInfo.__annotations__.keys() | {"preprocessing"}:
@@ -76,7 +80,9 @@ def _noted(model: nn.Module) -> dict[str, Any]:
     # A model that version 0.1 pickled has an attribute for each field.
     old = {key.removeprefix("_dnc_"): own[key] for key in own if key.startswith("_dnc_")}
     if values := old.pop("preprocessing", None):
-        old["input_spec"] = dict(zip(("size", "mean", "std"), values, strict=True))
+        old["input_spec"] = vars(
+            InputSpec(*values, scale="image" if old.get("origin") else "fitted")
+        )
     return old
 
 
@@ -107,9 +113,29 @@ def record_input_spec(model: nn.Module, spec: InputSpec) -> None:
 def _published_spec(model: nn.Module) -> InputSpec:
     if config := getattr(model, "pretrained_cfg", None):
         size = config.get("input_size", [IMAGENET.size])[-1]
-        return InputSpec.from_json(IMAGENET.as_json() | dict(config) | {"size": size})
-    name = getattr(model, "name_or_path", None)
-    return _of_image_processor(name) if name else IMAGENET
+        known = {key: config[key] for key in ("mean", "std") if key in config}
+        spec = InputSpec.from_json(IMAGENET.as_json() | known | {"size": size})
+    else:
+        name = getattr(model, "name_or_path", None)
+        spec = _of_image_processor(name) if name else IMAGENET
+    if (channels := _channels(model, spec)) == spec.channels:
+        return spec
+    return InputSpec(spec.size, (fmean(spec.mean),) * channels, (fmean(spec.std),) * channels)
+
+
+@torch.no_grad()
+def _channels(model: nn.Module, spec: InputSpec) -> int:
+    """timm's `in_chans` leaves the configuration at three, so the convolutions are asked."""
+    convs = (module for module in model.modules() if hasattr(module, "kernel_size"))
+    counts = [count for conv in convs if isinstance(count := getattr(conv, "in_channels", ""), int)]
+    if not counts or spec.channels in counts:
+        return spec.channels
+    try:  # it may rearrange its input first, as TResNet does
+        with evaluating(model):
+            model(torch.zeros(1, spec.channels, spec.size, spec.size).to(next(model.parameters())))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        return counts[0] if "channel" in str(error) else spec.channels
+    return spec.channels
 
 
 @cache

@@ -1,30 +1,80 @@
 """What a model takes as input, so that training, prediction and export agree about a pixel."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from dnc_ext.errors import InputError
 
+DEEP_WHITE = 2**15 - 1  # of decoded images that have a range: torch lacks most of uint16
+
+Range = tuple[float, float]  # the values of black and white
+Scale = Literal["fitted", "given", "image"]
+
 
 @dataclass(frozen=True)
 class InputSpec:
-    """Images are resized to size×size and scaled to [0, 1]; a channel is then (x − mean) / std."""
+    """Images are scaled to [0, 1] and resized to size×size; a channel is then (x − mean) / std.
+
+    Args:
+        size: The side in pixels.
+        mean, std: One value for each channel.
+        bands: The file's bands that fill the channels, from 1. None is the image as it is.
+        visible: The channels of red, green and blue, from 0, if an RGB model was given more.
+        range: Each channel's black and white. None means 8 bits, until deep images are met.
+        scale: A "fitted" range holds for deep images, and a "given" one for all. With "image",
+            each deep image is stretched on its own.
+
+    Example:
+        >>> record_input_spec(model, InputSpec(96, mean=(0.5,) * 3, std=(0.5,) * 3))
+    """
 
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bands: tuple[int, ...] | None = None
+    visible: tuple[int, ...] | None = None
+    range: tuple[Range, ...] | None = None
+    scale: Scale = field(default="fitted", compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or self.size < 1:
             raise InputError(f"size must be a positive number of pixels, not {self.size!r}")
+        if not len(self.std) == len(self.range or self.std) == self.channels:
+            raise InputError("mean, std and any range must each have one entry for each channel")
+        if not all(-math.inf < low < high < math.inf for low, high in self.range or ()):
+            raise InputError(f"each range must be from a low to a high number, not {self.range}")
 
     @property
     def channels(self) -> int:
         return len(self.mean)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of decoded images, whose white is its greatest value."""
+        return torch.int16 if self.range else torch.uint8
+
+    @property
+    def format(self) -> int:
+        """The version of a file that holds this. A reader of version 1 knows only 8-bit RGB."""
+        return 2 if self.bands or self.range or self.channels != 3 else 1
+
+    @property
+    def file_range(self) -> tuple[Range, ...]:
+        """Each channel's black and white as a file has them."""
+        return self.range or ((0.0, 255.0),) * self.channels
+
+    def rgb(self) -> "InputSpec":
+        """The visible channels alone, as the model took them before it was given more."""
+        if not (visible := self.visible):
+            return self
+        parts = {"mean": self.mean, "std": self.std, "bands": self.bands, "range": self.range}
+        kept: Any = {key: part and tuple(part[i] for i in visible) for key, part in parts.items()}
+        return replace(self, visible=None, **kept)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """(N, H, W, C) as a `PixelStore` has them → (N, C, H, W) float32, channels last."""
@@ -39,13 +89,34 @@ class InputSpec:
         pairs = list(zip(self.mean, self.std, strict=True))
         return torch.tensor([[1 / std for _, std in pairs], [-mean / std for mean, std in pairs]])
 
+    def described(self) -> str:
+        """Its bands and range, as the flags that would give them."""
+        spans = [f"{low:g}:{high:g}" for low, high in self.range or ()]
+        flags = {
+            "--bands": self.bands,
+            "--rgb": self.visible and self.rgb().bands,
+            "--range": spans[:1] if len(set(spans)) == 1 else spans,
+        }
+        return " ".join(f"{k} {','.join(map(str, v))}" for k, v in flags.items() if v)
+
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Without the fields that say nothing of 8-bit RGB."""
+        fields = {key: value for key, value in vars(self).items() if value is not None}
+        return fields if self.range else {k: v for k, v in fields.items() if k != "scale"}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "InputSpec":
-        mean, std = (tuple(map(float, stored[key])) for key in ("mean", "std"))
-        return cls(int(stored["size"]), mean, std)
+        def listed(key: str, kind: Any) -> Any:
+            return None if stored.get(key) is None else tuple(map(kind, stored[key]))
+
+        return cls(
+            int(stored["size"]),
+            *(listed(key, float) for key in ("mean", "std")),
+            bands=listed("bands", int),
+            visible=listed("visible", int),
+            range=listed("range", lambda span: (float(span[0]), float(span[1]))),
+            scale=stored.get("scale", "fitted"),
+        )
 
 
 IMAGENET = InputSpec(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -12,7 +12,7 @@ from torch import nn
 
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.models.few_shot import FEW_SHOT
-from dnc_ext.models.info import info_of, note
+from dnc_ext.models.info import info_of, input_spec_of, note
 
 RESNET10_LAYERS = (1, 1, 1, 1)
 
@@ -72,11 +72,13 @@ def timm_arguments(model: nn.Module) -> tuple[str, dict[str, Any]]:
     import timm
 
     architecture = getattr(model, "pretrained_cfg", {}).get("architecture", "")
+    channels = input_spec_of(model).channels
+    bands = {"in_chans": channels} if channels != 3 else {}
     if architecture == "resnet10":
-        return "resnet18", {"layers": RESNET10_LAYERS}
+        return "resnet18", {"layers": RESNET10_LAYERS, **bands}
     if ":" in architecture or not timm.is_model(architecture):
         raise InputError("it is not one of timm's architectures")
-    options = info_of(model).timm_options
+    options = info_of(model).timm_options | bands
     return architecture, {key: options[key] for key in options if key != "pretrained_cfg_overlay"}
 
 

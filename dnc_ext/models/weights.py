@@ -18,12 +18,13 @@ from dnc_ext.files import StrPath
 from dnc_ext.models.info import input_spec_of, note, unwrapped
 from dnc_ext.models.input_spec import InputSpec
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save_weights(model: nn.Module, name: str, path: StrPath, *beside: archive.Part) -> None:
     """Writes a safetensors file that also says its architecture `name`, and the model's input."""
-    manifest = {"format": FORMAT, "preprocessing": input_spec_of(model).as_json()}
+    spec = input_spec_of(model)
+    manifest = {"format": spec.format, "preprocessing": spec.as_json()}
     weights = archive.Part("weights", manifest, unwrapped(model).state_dict())
     archive.write(path, weights, *beside, model=name)
 

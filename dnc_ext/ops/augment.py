@@ -1,6 +1,7 @@
-"""Turns images kept as bytes into augmented, normalised views, in one launch.
+"""Turns decoded images into augmented, normalised views, in one launch.
 
-A view's random choices are one row of `draws`, laid out as `Draw` in csrc/augment.h.
+A view's random choices are one row of `draws`, laid out as `Draw` in csrc/augment.h. Three
+channels are RGB. Of any other count each is jittered as a grey image, so that no bands are mixed.
 """
 
 from collections.abc import Sequence
@@ -26,16 +27,17 @@ def normalising_affine(mean: Sequence[float], std: Sequence[float]) -> Tensor:
 
 
 def augment(
-    pixels: Tensor,  # (images, size, size, 3), uint8
+    pixels: Tensor,  # (images, size, size, C), uint8 or int16, whose greatest value is white
     index: Tensor,  # (views,), int64
     draws: Tensor,  # (views, COLUMNS), float32
-    affine: Tensor,  # (2, 3), float32
-    dtype: torch.dtype = torch.float32,  # on a GPU also float16 or bfloat16
-) -> Tensor:  # (views, 3, size, size), channels_last
+    affine: Tensor,  # (2, C), float32
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:  # (views, C, size, size), channels_last
     """Crops and resizes, jitters, greys, blurs, flips and normalises `pixels[index]`."""
     if not native.available(pixels.device):
         return augment_reference(pixels, index, draws, affine).to(dtype)
-    return _kernel(pixels, index, draws, affine, dtype).permute(0, 3, 1, 2)
+    written = dtype if native.backend(pixels.device) == "cuda" else torch.float32
+    return _kernel(pixels, index, draws, affine, written).permute(0, 3, 1, 2).to(dtype)
 
 
 @torch.library.custom_op("dnc_ext::augment", mutates_args=())
@@ -43,7 +45,8 @@ def _kernel(
     pixels: Tensor, index: Tensor, draws: Tensor, affine: Tensor, dtype: torch.dtype
 ) -> Tensor:
     views = _empty_views(pixels, index, draws, affine, dtype)
-    native.launch("augment", pixels=pixels, index=index, draws=draws, affine=affine, views=views)
+    images = {"pixels": pixels.contiguous().view(torch.uint8), "deep": pixels.dtype == torch.int16}
+    native.launch("augment", **images, index=index, draws=draws, affine=affine, views=views)
     return views
 
 
@@ -62,11 +65,11 @@ def augment_reference(pixels: Tensor, index: Tensor, draws: Tensor, affine: Tens
     """
     draws = draws.to(affine.dtype)[:, :, None, None]
     crop, flip, grey, sigma, kinds, factors = draws.split([4, 1, 1, 1, 3, 3], 1)
-    images = pixels[index].permute(0, 3, 1, 2).to(affine.dtype).div_(255)
+    images = pixels[index].permute(0, 3, 1, 2).to(affine.dtype).div_(torch.iinfo(pixels.dtype).max)
     kind = pixels.device.type
     with torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False):
         views = _jitter(_resize(images, crop, flip), kinds, factors)
-        views = _blur(views.lerp_(_luma(views), grey), sigma)
+        views = _blur(views.lerp(_luma(views), grey), sigma)
     scale, shift = affine.view(2, -1, 1, 1).unbind()
     return torch.addcmul(shift, views, scale).contiguous(memory_format=torch.channels_last)
 
@@ -102,5 +105,7 @@ def _blur(views: Tensor, sigma: Tensor) -> Tensor:
 
 
 def _luma(views: Tensor) -> Tensor:
+    if views.shape[1] != 3:
+        return views
     red, green, blue = views.split(1, 1)
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)

@@ -19,7 +19,7 @@ from dnc_ext.pipelines.stages import check_size, joined, ready_backend, timed
 from dnc_ext.recipes import conform, needs_source
 from dnc_ext.recipes.unlabeled import bank_of, check_protocol
 from dnc_ext.report import atoms_of
-from dnc_ext.settings import Adapting, Conforming, Preparing
+from dnc_ext.settings import Adapting, Bands, Conforming, Preparing
 from dnc_ext.settings.everyday import Adapt
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
     outputs = Outputs(job)
     check_names(job, job.algorithm)
     with joined(job.device) as device:
-        if len(images := load_images(str(job.data))) < 2:
+        if len(images := load_images(str(job.data), **job.given(Bands))) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
         model = models.load_backbone(job.model, job.weights).to(device)
         result, _ = adapt(job, model, images, source_images(job), job.checkpoint, job.algorithm)
@@ -75,27 +75,30 @@ def adapt(
     """Prepares and conforms `model` in place. Any bad file among the images that train, or are
     `needed_later`, is refused before the first long stage. No other image is decoded.
     """
-    device, spec = models.device_of(model), unlabeled.input_spec(model, job.size)
+    device, spec = models.device_of(model), unlabeled.input_spec(model, job.size, widen=True)
     check_size(model, spec.size)
     if source:
         source.require_labels()
         source.require_room(spec, "give --source-per-class, or a smaller --size")
-    bank = bank_of(unlabeled, job.recipe)
+    bank = bank_of(unlabeled, job.recipe).read_as(spec)
     seconds: dict[str, float] = {}
     with timed(seconds, "decode"):
         bank.require_room(spec)
         # On every rank, so that none waits for another long enough to time out.
         for part in filter(None, (needed_later, bank, source)):
-            part.store(spec, progress=progress and distributed.leads())
+            own = part.input_spec(model, spec.size) if part is source else spec
+            part.store(own, progress=progress and distributed.leads())
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
         division = prepare(model, algorithm=algorithm, **job.given(Preparing))
     source_atoms = atoms_of(model)
-    share = "" if bank is unlabeled else f"a random {len(bank):,} of "
+    share = "" if len(bank) == len(unlabeled) else f"a random {len(bank):,} of "
     log.info(
         f"Adapting {division.trainable:,} values of {job.model} on {share}{len(unlabeled):,} "
         f"unlabeled images, at size {spec.size}, on {device}"
     )
+    if spec.bands or spec.range:
+        log.info(f"Reading the images as with {spec.described()}")
     if checkpoint.exists():
         log.info(f"Resuming from {checkpoint}")
     options = job.given(Conforming)
@@ -106,6 +109,7 @@ def adapt(
         log.info(f"note: {note}")
     used = {name: training[name] for name in ("size", "steps", "flip", "rotate", "protocol")}
     result = job.result(**used, precision=job.precision or "auto", device=str(device)) | {
+        "input": spec.as_json(),
         "backend": backend,
         **{name: training[name] for name in ("precision", "kernels")},
         "algorithms": {

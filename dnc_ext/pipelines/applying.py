@@ -19,6 +19,7 @@ from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.prediction import predict, require_finite, support_classes
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Embed, Predict
 
 FEATURES_FORMAT = 1
@@ -29,8 +30,11 @@ log = logging.getLogger(__name__)
 
 def run_predicting(job: Predict) -> dict[str, Any]:
     """Writes the CSV file too, if the job names one."""
-    outputs = Outputs(job)
-    support, images = load_support(job.support, job.labels), load_images(job.images)
+    outputs, bands = Outputs(job), job.given(Bands)
+    support, images = (
+        load_support(job.support, job.labels, **bands),
+        load_images(job.images, **bands),
+    )
     model, (classes, _) = ready_model(job), support_classes(support)
     log.info(
         f"Classifying {_counted(images)} by {len(support):,} labeled ones of "
@@ -63,8 +67,8 @@ def predictions_csv(result: dict[str, Any]) -> bytes:
 
 def run_embedding(job: Embed) -> dict[str, Any]:
     """Writes the features file that docs/formats.md specifies."""
-    outputs, images, model = Outputs(job), load_images(job.images), ready_model(job)
-    spec = models.input_spec_of(model)
+    outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
+    spec = images.input_spec(model := ready_model(job))
     log.info(f"Embedding {_counted(images)}, at size {spec.size}")
     features = require_finite(embed(model, images, precision=job.precision)).cpu().numpy()
     with outputs.writing(), writing_atomically(job.out) as file:
@@ -79,8 +83,8 @@ def run_embedding(job: Embed) -> dict[str, Any]:
     return result_of(job, model) | {"images": len(features), "width": features.shape[1]}
 
 
-def load_support(folder: Path, labels: Path | None) -> ImageSet:
-    support = load_images(folder, labels=labels)
+def load_support(folder: Path, labels: Path | None, **bands: Any) -> ImageSet:
+    support = load_images(folder, labels=labels, **bands)
     classes, _ = support_classes(support)  # refuses it before a model is loaded
     if not labels:
         folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}

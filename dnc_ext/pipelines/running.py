@@ -17,6 +17,7 @@ from dnc_ext.pipelines.episodes import compared, described, draw_episodes, score
 from dnc_ext.pipelines.outputs import Outputs, write_result
 from dnc_ext.pipelines.stages import joined, timed
 from dnc_ext.report import report_page
+from dnc_ext.settings import Bands
 from dnc_ext.settings.research import Run
 
 # A digit that is cut in half, or mirrored, is another.
@@ -36,7 +37,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
     check_names(job, job.algorithm)
     with joined(job.device) as device:
         if job.data:
-            images = load_images(job.data, labels=job.labels, layout=job.layout)
+            images = load_images(job.data, labels=job.labels, layout=job.layout, **job.given(Bands))
         else:
             images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
         unlabeled, labeled = split_images(images, job.unlabeled)
@@ -58,7 +59,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
 
     log.info(f"Scoring both models on {len(labeled):,} images of {len(labeled.classes)} classes")
     with timed(result["seconds"], "evaluate"):
-        size = result["settings"]["size"]
+        size, labeled = result["settings"]["size"], labeled.read_as(models.input_spec_of(model))
         before, after = (embed(each, labeled, size=size) for each in (source.to(device), model))
         scores = [score(features, episodes, job.classifier) for features in (before, after)]
     result |= compared(source=scores[0], adapted=scores[1])

@@ -20,7 +20,7 @@ from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.inference.embedding import embed, map_shape
 from dnc_ext.pipelines.episodes import compared, described, draw_episodes, score, summaries
 from dnc_ext.pipelines.stages import load_source, ready_model, result_of
-from dnc_ext.settings import Adapted
+from dnc_ext.settings import Adapted, Bands
 from dnc_ext.settings.research import Episodic, Eval, Splitting
 
 HEAD_PROTOCOL = {"episodes": 10_000, "queries": 16}
@@ -72,11 +72,15 @@ def load_subject(job: Episodic, adapter: Path | None = None) -> Subject:
     elif job.head:
         check_head(job.head)
     images = _images(job, seen)
+    if isinstance(job, Bands) and (bands := job.given(Bands)):
+        images = load_images(images, **bands)
     whole = Adapted(model=name, adapter=file, weights=job.weights, size=job.size, device=job.device)
     source = load_source(whole) if adapter else None
     model = ready_model(whole, copy.deepcopy(source))
+    images = images.like(images, model)
     if source is not None:
-        models.record_input_spec(source.to(models.device_of(model)), models.input_spec_of(model))
+        spec = models.input_spec_of(model).rgb()
+        models.record_input_spec(source.to(models.device_of(model)), spec)
     if job.head:
         channels = map_shape(model, images=len(images))[0]
         if head is None:

@@ -112,6 +112,21 @@ class Labeled(Settings):
     )
 
 
+class Bands(Settings):
+    """The arguments of `load_images` that say how values are read. An adapter brings its own."""
+
+    bands: str | None = flag(
+        None, "The bands to read, from 1, as in 4,3,2; or all.", metavar="LIST"
+    )
+    rgb: str | None = flag(None, "Which of them are red, green and blue.", metavar="LIST")
+    range: str | None = flag(
+        None,
+        "The values of black and white; or image, to stretch each. Default: fitted to the set.",
+        metavar="LOW:HIGH",
+    )
+    window: str | None = flag(None, "A range, as DICOM gives it.", metavar="CENTRE:WIDTH")
+
+
 class Published(Settings):
     layout: str | None = flag(None, "DATA is this data set, such as chestx or cub, as published.")
 
@@ -125,7 +140,7 @@ class Adapted(Sized, Backbone, OnDevice):
     adapter: Path | None = flag(None, "An adapter. It brings its model and size.", metavar="FILE")
 
 
-class Embedding(Adapted):
+class Embedding(Bands, Adapted):
     precision: str = flag("float32", "float32, bfloat16, or auto for the faster.", PRECISION)
 
 

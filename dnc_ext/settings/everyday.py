@@ -7,6 +7,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.settings import (
     Adapted,
     Adapting,
+    Bands,
     Embedding,
     Kernels,
     Labeled,
@@ -18,7 +19,7 @@ from dnc_ext.settings import (
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 
 
-class Adapt(Adapting, Kernels):
+class Adapt(Bands, Adapting, Kernels):
     suffixes: ClassVar[tuple[str, ...]] = (".safetensors",)
 
     data: Path | None = argument("Any tree of images.", metavar="IMAGES")
@@ -48,12 +49,14 @@ class Predict(Labeled, Embedding):
     out: Path | None = flag(None, "The .csv file. Default: standard output.", metavar="FILE")
 
 
-class Export(Labeled, Adapted):
+class Export(Labeled, Bands, Adapted):
     out: Path = required("A .onnx file, or else a new folder for timm.", "PATH")
     support: Path | None = flag(None, "Labeled images, to include their classifier.", metavar="DIR")
 
     def validate(self) -> None:
         if self.out.suffix.lower() in NOT_EXPORTED:
             raise InputError("--out must name a .onnx file, or a folder for timm")
+        if self.given(Bands) and not self.support:
+            raise InputError("--bands, --rgb, --range and --window are for the images of --support")
         if self.labels and not self.support:
             raise InputError("--labels needs --support, the folder of the images that it names")

@@ -13,6 +13,7 @@ from dnc_ext.settings import (
     SHARE,
     Adapted,
     Backbone,
+    Bands,
     Embedding,
     Kernels,
     Labeled,
@@ -66,6 +67,8 @@ class Run(Labeled, Published, Splitting, Adapt):
         super().validate()
         if (self.layout or self.labels) and not self.data:
             raise InputError(f"--{'layout' if self.layout else 'labels'} needs the folder DATA")
+        if self.given(Bands) and not self.data:
+            raise InputError("--bands, --rgb, --range and --window need the folder DATA")
 
     @property
     def files(self) -> tuple[Path, ...]:

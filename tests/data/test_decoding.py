@@ -1,5 +1,7 @@
 """Files as people have them give the picture that a clean PNG gives."""
 
+import struct
+import sys
 import threading
 import time
 
@@ -11,7 +13,8 @@ import torch
 from PIL import ExifTags, Image
 
 from dnc_ext import load_images
-from dnc_ext.data import decoding, pictures, source
+from dnc_ext.data import source
+from dnc_ext.data.decode import raster
 from dnc_ext.errors import InputError
 from tests.pictures import noise, save
 
@@ -21,6 +24,7 @@ RGB[0, 0], RGB[0, 1] = 0, 255
 GREY = RGB[..., 0]
 GREY_RGB = np.dstack([GREY] * 3)
 ALPHA = noise(SIZE, SIZE, seed=1)
+MASK = np.where(ALPHA > 80, 255, ALPHA)  # mostly opaque, as real alpha is
 RGBA = np.dstack([RGB, ALPHA])
 CMYK = np.dstack([255 - RGB, np.zeros_like(GREY)])
 PALETTE = noise(256, 3, seed=2)
@@ -52,9 +56,9 @@ def tiff(samples, photometric="minisblack", **options):
     return lambda path: tifffile.imwrite(path, samples, photometric=photometric, **options)
 
 
-def decoded(folder, write, name="image.jpg"):  # mostly the wrong extension
+def decoded(folder, write, name="image.jpg", **options):  # mostly the wrong extension
     write(folder / name)
-    return load_images(folder).pixels(SIZE)[0].numpy().astype(float)
+    return load_images(folder, **options).pixels(SIZE)[0].numpy().astype(float)
 
 
 FILES = {
@@ -66,6 +70,10 @@ FILES = {
     "palette with a clear colour": (
         pillow(GREY.tobytes(), "PNG", "P", transparency=0),
         on_white(PALETTE[GREY], 255 * (GREY != 0)),
+    ),
+    "tiff with alpha": (
+        tiff(np.dstack([RGB, MASK]), "rgb", extrasamples=["unassalpha"]),
+        on_white(RGB, MASK),
     ),
     "alpha": (pillow(RGBA, "PNG"), on_white(RGB, ALPHA)),
     "grey with alpha": (pillow(np.dstack([GREY, ALPHA]), "PNG"), on_white(GREY_RGB, ALPHA)),
@@ -109,9 +117,29 @@ FILES = {
 
 
 @pytest.mark.parametrize(("write", "expected"), FILES.values(), ids=FILES)
-def test_file_gives_the_picture_that_a_viewer_shows(tmp_path, monkeypatch, write, expected):
-    monkeypatch.setattr(pictures, "STRIP_VALUES", 40)  # more strips than rows, for some
-    np.testing.assert_allclose(decoded(tmp_path, write), expected, atol=2)
+def test_file_gives_the_picture_that_a_viewer_shows(tmp_path, write, expected):
+    np.testing.assert_allclose(decoded(tmp_path, write, range="image"), expected, atol=2)
+    np.testing.assert_allclose(decoded(tmp_path, write), expected, atol=6)  # between percentiles
+
+
+def test_heic(tmp_path):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    options = {"quality": -1, "chroma": 444, "matrix_coefficients": 0, "exif": exif.tobytes()}
+    picture = pillow_heif.from_bytes("RGB", (8, SIZE), np.rot90(RGB[:8]).tobytes())
+    picture.save(tmp_path / "IMG_1", **options)
+    expected = Image.fromarray(RGB[:8]).resize((SIZE, SIZE), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(load_images(tmp_path).pixels(SIZE)[0], expected, atol=2)
+
+
+@pytest.mark.parametrize(
+    ("start", "module", "extra"),
+    [(b"\0\0\0\x18ftypheic", "pillow_heif", "heic"), (bytes(128) + b"DICM", "pydicom", "medical")],
+)
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, start, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=rf"pip install 'dnc_ext\[{extra}\]'"):
+        decoded(tmp_path, lambda path: path.write_bytes(start), "no extension")
 
 
 # How a camera stores an upright scene under each EXIF orientation.
@@ -151,6 +179,7 @@ def cut_off(path):
 REFUSED = {
     "13 bands": (tiff(noise(SIZE, SIZE, 13), planarconfig="contig"), "13 bands"),
     "infrared": (tiff(RGBA, "rgb", extrasamples=["unspecified"]), "4 bands"),
+    "infrared as alpha": (tiff(RGBA, "rgb", extrasamples=["unassalpha"]), "alpha.*--bands all"),
     "a stack": (tiff(noise(6, SIZE, SIZE)), "6 bands or slices"),
     "lab": (tiff(RGB, "cielab"), "CIELAB"),
     "empty": (lambda path: path.touch(), "damaged"),
@@ -168,25 +197,31 @@ def test_unusable_file_is_named(tmp_path, write, reason):
         decoded(tmp_path, write, "bad.tif")
 
 
-@pytest.mark.parametrize("write", [pillow(RGB, "PNG"), tiff(RGB, "rgb")])
-def test_too_many_pixels_are_refused(tmp_path, monkeypatch, write):
-    monkeypatch.setattr(pictures, "MAX_PIXELS", SIZE * SIZE - 1)
-    with pytest.raises(InputError, match="16×16 pixels, past the limit"):
-        decoded(tmp_path, write)
+@pytest.mark.parametrize("side", [9_000, 10_000, 20_000])  # the last two are past Pillow's limits
+@pytest.mark.filterwarnings("error")
+def test_too_many_pixels_are_refused_by_our_limit(tmp_path, side):
+    save(tmp_path / "a.bmp")
+    header = bytearray((tmp_path / "a.bmp").read_bytes())
+    struct.pack_into("<ii", header, 18, side, side)
+    (tmp_path / "a.bmp").write_bytes(header)
+    tifffile.imwrite(tmp_path / "b.tif", shape=(side, side), dtype=np.uint8)  # a sparse file
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match=f"{side} pixels, past the limit of 80 .*dnc map"):
+            load_images(path).pixels(SIZE)
 
 
 def test_too_deep_samples_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_SAMPLE_BYTES", RGB.size * 4)
+    monkeypatch.setattr(raster, "MAX_SAMPLE_BYTES", RGB.size * 4)
     decoded(tmp_path, tiff(np.float32(RGB), "rgb"))
     with pytest.raises(InputError, match=r"its samples take .* past the limit"):
         decoded(tmp_path, tiff(np.float64(RGB), "rgb"))
 
 
-@pytest.mark.parametrize("write", [pillow(RGB, "PNG"), tiff(RGB, "rgb")])
+@pytest.mark.parametrize("write", [pillow(RGB, "PNG"), tiff(GREY)])
 def test_threads_share_one_allowance_of_pixels(tmp_path, monkeypatch, write):
     holding, seen, both = [], [], threading.Barrier(2, timeout=10)
 
-    def resized(picture, size):
+    def crop(self, index, picture):
         holding.append(picture)
         both.wait()
         time.sleep(0.01)  # for a third to come in, if it could
@@ -196,8 +231,8 @@ def test_threads_share_one_allowance_of_pixels(tmp_path, monkeypatch, write):
 
     for index in range(6):
         write(tmp_path / f"{index}.png")
-    monkeypatch.setattr(decoding, "MAX_PIXELS", 2 * SIZE * SIZE)
-    monkeypatch.setattr(decoding, "resized", resized)
+    monkeypatch.setattr(raster, "MAX_PIXELS", 2 * SIZE * SIZE)
+    monkeypatch.setattr(source.Source, "crop", crop)
     monkeypatch.setattr(source, "BLOCK_IMAGES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     load_images(tmp_path).pixels(SIZE)

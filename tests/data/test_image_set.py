@@ -116,13 +116,15 @@ def test_split_refuses_an_empty_side(amount):
 
 def test_images_are_decoded_once_per_size_on_any_number_of_threads(tmp_path, monkeypatch):
     expected = load_images(class_folders(tmp_path, images=10)).pixels(8)
-    reads, picture = [], FolderSource.picture
-    monkeypatch.setattr(FolderSource, "picture", lambda *args: reads.append(1) or picture(*args))
+    reads, raster = [], FolderSource.raster
+    monkeypatch.setattr(
+        FolderSource, "raster", lambda *a: reads.append(a[2].deep_only) or raster(*a)
+    )
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     images = load_images(tmp_path)
     assert torch.equal(images.pixels(8), expected)
     assert torch.equal(images.pixels(8), expected)
-    assert len(reads) == 50
+    assert reads.count(False) == 50
 
 
 def test_size_limit_is_checked_before_decoding(tmp_path):
@@ -150,7 +152,7 @@ def test_datasets_give_the_same_pixels(convert, labels):
     ("dataset", "reason"),
     [
         ([torch.randn(3, 8, 8)], "item 0 .* leave out any Normalize"),
-        ([torch.rand(13, 8, 8)], "1 or 3 bands"),
+        ([torch.rand(13, 8, 8)], "13 bands.*--bands"),
         ([torch.ones(3, 8, 8, dtype=torch.int64)], "torch.int64"),
         ([{"image": 0}], "not int"),
         ([{"x": 0}], r"no 'image', only \['x'\]"),

@@ -30,17 +30,18 @@ def torchvision_view(image, draw):
     changes = (tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation)
     for kind, factor in zip(draw[op.JITTER], draw[op.FACTOR], strict=True):
         view = changes[int(kind)](view, factor)
-    if draw[op.GREY]:
+    if draw[op.GREY] and len(view) == 3:
         view = tv.rgb_to_grayscale(view, 3)
     if draw[op.SIGMA]:
         view = tv.gaussian_blur(view, 5, draw[op.SIGMA])
     if draw[op.FLIP]:
         view = tv.horizontal_flip(view)
-    return tv.normalize(view, MEAN, STD)
+    return view
 
 
-def torchvision_views(pixels, index, draws):
-    return torch.stack(list(map(torchvision_view, pixels[index], draws.tolist())))
+def torchvision_views(pixels, index, draws, plain=False):
+    views = torch.stack(list(map(torchvision_view, pixels[index], draws.tolist())))
+    return views if plain else tv.normalize(views, MEAN, STD)
 
 
 @pytest.mark.parametrize("size", [3, 17, 33])
@@ -56,6 +57,23 @@ def test_reference_matches_torchvision(size):
     inputs = case(size)
     views = op.augment_reference(*inputs, AFFINE.double())
     torch.testing.assert_close(views, torchvision_views(*inputs), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"), [(3, torch.int16), (1, torch.uint8), (4, torch.uint8), (13, torch.int16)]
+)
+def test_deep_pixels_and_any_bands_match_torchvision(device, channels, dtype):
+    (_, index, draws), white = case(5, views=6), torch.iinfo(dtype).max
+    pixels = torch.randint(white + 1, (5, 5, 5, channels), dtype=dtype)
+    groups = (255 * pixels.double() / white).split(3 if channels == 3 else 1, 3)
+    expected = torch.cat([torchvision_views(part, index, draws, plain=True) for part in groups], 1)
+    affine = torch.rand(2, channels)
+    expected = expected * affine[0, :, None, None] + affine[1, :, None, None]
+    inputs = pixels, index, draws, affine
+    views = op.augment(*(tensor.to(device) for tensor in inputs))
+    assert views.is_contiguous(memory_format=torch.channels_last)
+    for found in views.cpu(), op.augment_reference(*inputs):
+        torch.testing.assert_close(found.double(), expected, atol=1e-5, rtol=0)
 
 
 def test_autocast_leaves_the_reference_in_float32():
@@ -78,8 +96,6 @@ def test_a_cuda_graph_holds_the_reference():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_views_are_rounded_once(device, dtype):
-    if native.backend(device) != "cuda":
-        pytest.skip("the CPU kernel writes float32")
     inputs = [tensor.to(device) for tensor in (*case(9, views=3), AFFINE)]
     assert torch.equal(op.augment(*inputs, dtype), op.augment(*inputs).to(dtype))
 

@@ -61,8 +61,8 @@ def all_large(monkeypatch, tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
-    indices, picture = [], FolderSource.picture
-    monkeypatch.setattr(FolderSource, "picture", lambda *a: indices.append(a[1]) or picture(*a))
+    indices, read = [], FolderSource.read
+    monkeypatch.setattr(FolderSource, "read", lambda *a: indices.append(a[1]) or read(*a))
     return indices
 
 

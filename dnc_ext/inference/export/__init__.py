@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,8 @@ from torch import nn
 
 from dnc_ext import models
 from dnc_ext.adapt import merge
-from dnc_ext.data import Images
+from dnc_ext.data import Images, as_image_set
+from dnc_ext.errors import DncWarning
 from dnc_ext.files import write_atomically, write_folder_atomically
 from dnc_ext.inference.export.onnx_file import onnx_file
 from dnc_ext.inference.export.timm_folder import timm_folder
@@ -50,7 +52,16 @@ def converted(
 ) -> Callable[[], None]:
     """Does the long work of `export`, and returns the call that writes its result."""
     merged, classifier = merge(copy.deepcopy(models.unwrapped(model)).cpu().eval()), None
-    models.record_input_spec(merged, models.input_spec_of(model, size))
+    spec = models.input_spec_of(model, size)
+    if support is not None:
+        spec = (support := as_image_set(support)).input_spec(model, size)
+        if spec.scale == "image" and support.deep:
+            message = (
+                "each deep image is stretched on its own for this model, which the export leaves "
+                "to you; with --range LOW:HIGH, or a new adapter, it takes the files' values"
+            )
+            warnings.warn(message, DncWarning, stacklevel=3)
+    models.record_input_spec(merged, spec)
     as_onnx = path.suffix.lower() == ".onnx"
     if support is not None:
         if not as_onnx:

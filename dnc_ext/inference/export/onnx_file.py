@@ -11,7 +11,6 @@ from dnc_ext import models
 from dnc_ext.errors import DncError, InputError, first_line
 from dnc_ext.inference.prediction import Classifier
 
-FORMAT = 1
 OPSET = 18
 MAX_BYTES = 2**31  # protobuf's limit
 RESIZE = (
@@ -19,19 +18,39 @@ RESIZE = (
     "crop, by antialiased bilinear interpolation: Pillow's image.resize(({0}, {0}), "
     "Image.BILINEAR). Divide by 255, and give float32 of shape (batch, 3, {0}, {0})."
 )
+RESIZE_RAW = (
+    "Give the file's own values of `bands` (of a grey image, three copies), with NaN for no-data, "
+    "as float32 of shape (batch, {1}, {0}, {0}). An image of another size must be clipped to "
+    "`range` and resized whole, each band as by Pillow's image.resize(({0}, {0}), Image.BILINEAR)."
+)
+
+
+def input_of(pixels: Tensor, spec: models.InputSpec) -> Tensor:
+    """What the file takes for decoded images (N, size, size, C)."""
+    values = pixels / torch.iinfo(pixels.dtype).max
+    if spec.format > 1:
+        values = torch.lerp(*torch.tensor(spec.file_range).T, values)
+    return values.permute(0, 3, 1, 2).contiguous()
 
 
 class _Deployed(nn.Module):
-    """(N, 3, size, size) from 0 to 1 → any probabilities (N, classes), and features (N, d)."""
+    """(N, C, size, size) → any probabilities (N, classes), and features (N, d)."""
 
     def __init__(self, model: nn.Module, classifier: Classifier | None) -> None:
         super().__init__()
         self.model, self.classifier = model, classifier
-        inputs = models.preprocessing_of(model)
-        self.mean, self.std = (torch.tensor(v).view(3, 1, 1) for v in (inputs.mean, inputs.std))
+        spec = models.input_spec_of(model)
+        self.raw, (self.scale, self.shift) = (
+            spec.format > 1,
+            spec.affine()[:, :, None, None].unbind(),
+        )
+        self.black, self.white = torch.tensor(spec.file_range).T[:, :, None, None].contiguous()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features = models.features(self.model, (images - self.mean) / self.std)
+        if self.raw:
+            images = (images - self.black) / (self.white - self.black)
+            images = images.masked_fill(images.isnan(), 0).clamp(0, 1)
+        features = models.features(self.model, images * self.scale + self.shift)
         if self.classifier is None:
             return (features,)
         logits = F.linear(features, self.classifier.weight, self.classifier.bias)
@@ -42,13 +61,15 @@ def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
     """Of a merged model on the CPU. docs/formats.md specifies it."""
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= MAX_BYTES:
         raise InputError("the model's weights are past the 2 GiB that one ONNX file can hold")
-    size = models.preprocessing_of(model).size
+    size = (spec := models.input_spec_of(model)).size
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # of torch's own calls
             program = torch.onnx.export(
                 _Deployed(model, classifier).eval(),
-                (torch.zeros(2, 3, size, size),),  # a batch of one would be taken as fixed
+                (
+                    torch.zeros(2, spec.channels, size, size),
+                ),  # a batch of one would be taken as fixed
                 input_names=["images"],
                 output_names=["probabilities", "features"] if classifier else ["features"],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
@@ -64,7 +85,15 @@ def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
         raise DncError("torch cannot convert this model to ONNX for any batch size")
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    metadata = {"dnc_ext.format": str(FORMAT), "size": str(size), "resize": RESIZE.format(size)}
+    metadata = {
+        "dnc_ext.format": str(spec.format),
+        "size": str(size),
+        "resize": RESIZE.format(size),
+    }
+    if spec.format > 1:
+        metadata["resize"] = RESIZE_RAW.format(size, spec.channels)
+        metadata["bands"] = json.dumps(spec.bands or list(range(1, spec.channels + 1)))
+        metadata["range"] = json.dumps(spec.file_range)
     if classifier:
         metadata["classes"] = json.dumps(classifier.classes)
     program.model.metadata_props.update(metadata)

@@ -6,15 +6,13 @@ from typing import Any
 import timm
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save
 from torch import nn
 
-from dnc_ext import models
+from dnc_ext import archive, models
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.inference.prediction import Classifier
 from dnc_ext.models.libraries import timm_arguments
 
-FORMAT = 1
 TOLERANCE = 1e-3  # of the greatest output
 
 
@@ -28,32 +26,39 @@ def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, by
             f"timm cannot rebuild {models.architecture_of(model)}: {first_line(error)}; "
             "export it to ONNX instead, with --out FILE.onnx"
         ) from error
-    inputs = models.preprocessing_of(model)
+    inputs = models.input_spec_of(model)
+    mean, std, bands = inputs.mean, inputs.std, {}
+    if inputs.format > 1:  # in the units of the files
+        spans = list(zip(inputs.file_range, mean, std, strict=True))
+        mean = tuple(low + share * (high - low) for (low, high), share, _ in spans)
+        std = tuple(share * (high - low) for (low, high), _, share in spans)
+        read = inputs.bands or list(range(1, inputs.channels + 1))
+        bands = {"dnc_ext.bands": read, "dnc_ext.range": inputs.file_range}
     layers = {key: rebuilt.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}
     config = {
-        "dnc_ext.format": FORMAT,
+        "dnc_ext.format": inputs.format,
+        **bands,
         "architecture": architecture,
         "model_args": arguments,
         "num_classes": rebuilt.num_classes,
         **({"label_names": classifier.classes} if classifier else {}),
         "pretrained_cfg": {
-            "input_size": (3, inputs.size, inputs.size),
+            "input_size": (inputs.channels, inputs.size, inputs.size),
             "fixed_input_size": rebuilt.pretrained_cfg.get("fixed_input_size", False),
             "interpolation": "bilinear",
             "crop_mode": "squash",
             "crop_pct": 1.0,
-            "mean": inputs.mean,
-            "std": inputs.std,
+            "mean": mean,
+            "std": std,
             **layers,
         },
     }
-    tensors = {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in rebuilt.state_dict().items()
-    }
+    manifest = {"format": inputs.format, "preprocessing": inputs.as_json()}
     return {
         "config.json": f"{json.dumps(config, indent=2)}\n".encode(),
-        "model.safetensors": save(tensors),
+        "model.safetensors": archive.encode(
+            archive.Part("weights", manifest, rebuilt.state_dict())
+        ),
     }
 
 
@@ -64,8 +69,9 @@ def _rebuilt(
     """The model as timm will build it, once that is seen to compute the same."""
     classes = len(classifier.classes) if classifier else 0
     rebuilt: Any = timm.create_model(architecture, **{**arguments, "num_classes": classes}).eval()
-    size = models.preprocessing_of(model).size
-    probe = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    spec = models.input_spec_of(model)
+    shape = 2, spec.channels, spec.size, spec.size
+    probe = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     expected = models.features(model, probe)
     unexpected = rebuilt.load_state_dict(model.state_dict(), strict=False).unexpected_keys
     if classifier:

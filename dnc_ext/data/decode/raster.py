@@ -1,0 +1,82 @@
+"""What every reader is asked for, and what it gives."""
+
+import importlib
+import math
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import numpy as np
+from PIL import Image
+
+from dnc_ext.errors import InputError
+
+MAX_PIXELS = 80_000_000
+MAX_SAMPLE_BYTES = 2**30
+SHARES = 64
+# Any number of threads then need no more memory than one image of the largest size does.
+_SHARES, _QUEUE = threading.Semaphore(SHARES), threading.Lock()
+
+
+@dataclass
+class Raster:
+    """An image's values as its file has them."""
+
+    samples: np.ndarray | Image.Image  # (H, W, bands), or a picture of 8 bits
+    alpha: np.ndarray | None = None  # (H, W)
+    premultiplied: bool = False
+    inverted: bool = False  # the least value is white
+    windowed: bool = False  # its file says what is black and white, and those are now 0 and 1
+    nodata: float | None = None
+    orientation: int = 1  # EXIF's
+    frames: int = 1  # of a DICOM file
+    georeferenced: bool = False
+    size: tuple[int, int] = (0, 0)  # width and height in the file; a JPEG may be read smaller
+
+    def __post_init__(self) -> None:
+        if not all(self.size):
+            samples = self.samples
+            self.size = samples.size if isinstance(samples, Image.Image) else samples.shape[1::-1]
+
+    @property
+    def deep(self) -> bool:
+        return isinstance(self.samples, np.ndarray) and self.samples.dtype != np.uint8
+
+
+@dataclass
+class Request:
+    """Holds, within `with request.held`, the memory that reading one image has claimed."""
+
+    least: int = MAX_PIXELS  # a JPEG may be read at a reduced scale that suits this size
+    as_bands: bool = False  # whether alpha is one more band, and not transparency
+    raw: bool = False  # whether a range is given, which overrides a DICOM file's own window
+    deep_only: bool = False  # whether to give None for 8 bits, from the header alone
+    held: ExitStack = field(default_factory=ExitStack)
+
+    def claim(self, pixels: int, sample_bytes: int = 0) -> None:
+        """Waits until an image of this size may be decoded. Call it once, before decoding."""
+        if sample_bytes > MAX_SAMPLE_BYTES:
+            raise InputError(
+                f"its samples take {sample_bytes / 2**30:.1f} GiB, past the limit of "
+                f"{MAX_SAMPLE_BYTES // 2**30} GiB; dnc map reads a scene of any size"
+            )
+        share = max(pixels / MAX_PIXELS, sample_bytes / MAX_SAMPLE_BYTES)
+        with _QUEUE:  # one waits at a time, or small images would starve a large one
+            for _ in range(math.ceil(SHARES * share)):
+                self.held.enter_context(_SHARES)
+
+
+def require_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise InputError(
+            f"it has {width}×{height} pixels, past the limit of {MAX_PIXELS // 10**6} million; "
+            "dnc map reads a scene of any size"
+        )
+
+
+def from_extra(module: str, extra: str, what: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{what} needs an extra; run: pip install 'dnc_ext[{extra}]'") from error

@@ -1,0 +1,70 @@
+"""TIFF and GeoTIFF, of any depth and any number of bands."""
+
+from typing import BinaryIO
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from dnc_ext.data.decode.raster import Raster, Request, require_pixels
+from dnc_ext.data.decode.rendering import stretched_bytes
+from dnc_ext.errors import InputError
+
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+COLOURS = (
+    *(PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE),
+    *(PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED),
+)
+
+
+def read_tiff(file: BinaryIO, request: Request) -> Raster | None:
+    with tifffile.TiffFile(file) as tiff:
+        page = tiff.pages.first
+        require_pixels(width := page.imagewidth, height := page.imagelength)
+        if page.photometric not in COLOURS:
+            raise InputError(f"its colour model {PHOTOMETRIC(page.photometric).name} is not read")
+        if request.deep_only and page.bitspersample <= 8 and page.dtype != np.int8:
+            return None
+        # Microscopes store each band as a grey page of its own.
+        whole = tiff.series[0] if page.samplesperpixel == 1 else page
+        request.claim(width * height, whole.nbytes)
+        axes = [whole.axes.index(axis) for axis in "YX"]
+        samples = np.moveaxis(whole.asarray(), axes, (0, 1)).reshape(height, width, -1)
+        nodata = page.tags.valueof("GDAL_NODATA")
+        raster = Raster(
+            samples,
+            inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
+            nodata=float(nodata) if nodata else None,
+            orientation=int(page.tags.valueof("Orientation", 1)),
+            georeferenced=page.is_geotiff,
+        )
+        is_cmyk, last = page.photometric == PHOTOMETRIC.SEPARATED, page.extrasamples[-1:]
+        raster.premultiplied = last == (EXTRASAMPLE.ASSOCALPHA,)
+        if (raster.premultiplied or last == (EXTRASAMPLE.UNASSALPHA,)) and not request.as_bands:
+            if not (raster.premultiplied or is_cmyk):
+                _require_mask(samples, raster.georeferenced)
+            samples, raster.alpha = samples[..., :-1], samples[..., -1]
+        if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
+            samples = (page.colormap.T >> 8).astype(np.uint8).take(samples[..., 0], axis=0)
+        elif page.bitspersample < 8:
+            samples = samples.astype(np.uint8) * (255 // (2**page.bitspersample - 1))
+        elif is_cmyk and samples.shape[2] == 4 and not request.as_bands:
+            inks = Image.frombytes("CMYK", (width, height), stretched_bytes(samples).tobytes())
+            samples = np.asarray(inks.convert("RGB"))
+        raster.samples = samples
+        return raster
+
+
+def _require_mask(samples: np.ndarray, georeferenced: bool) -> None:
+    """GDAL tags the fourth band of bytes as alpha, whatever it holds. Real alpha is mostly
+    clear or opaque, and in a map wholly so.
+    """
+    last, count = samples[..., -1], samples.shape[2]
+    opaque = np.count_nonzero(last == (1 if last.dtype.kind == "f" else np.iinfo(last.dtype).max))
+    if opaque < np.count_nonzero(last) * (0.95 if georeferenced else 0.5):
+        others = ",".join(map(str, range(1, count)))
+        raise InputError(
+            f"its band {count} is tagged as alpha, but looks like a measurement, such as infrared; "
+            f"give --bands all to use it, or --bands {others} to leave it out"
+        )

@@ -1,0 +1,75 @@
+"""One scale for a set: each band's black and white, from a sample of its images."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from dnc_ext.data.decode.raster import Raster, Request
+from dnc_ext.data.decode.rendering import WHITE_16, bands_of, is_known
+from dnc_ext.data.source import Source
+from dnc_ext.errors import InputError
+from dnc_ext.models.input_spec import InputSpec, Range
+
+PERCENTILES = 0.5, 99.5
+MOST_IMAGES, LEAST_IMAGES, MOST_PIXELS = 256, 32, 2**26  # large images are sampled less
+IMAGE_VALUES = 2**15  # taken from each image, over all of its bands
+FILLED = 1 / 3  # a picture that spans this much of its type's range keeps that range
+
+
+def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple[Range, ...] | None:
+    """For each channel, or None if the images have 8 bits. No-data and bad files are left out."""
+    samples, whites, windowed = [], set(), False
+    for raster, bands in _deep_images(source, shuffled, spec):
+        if raster.windowed:
+            windowed = True
+        else:
+            samples.append(_sample(raster, bands, spec.channels))
+            whites.add(1 if bands.dtype.kind == "f" else WHITE_16)
+    if not samples:
+        return ((0.0, 1.0),) * spec.channels if windowed else None
+    white = float(max(whites))
+    ranges = [_percentiles(column) for column in np.concatenate(samples).T]
+    low, high = np.min(ranges), np.max(ranges)
+    is_picture = spec.channels <= 3 and not spec.bands
+    if is_picture and 0 <= low <= high - FILLED * white and high <= white:
+        return ((0.0, white),) * spec.channels  # so a 16-bit photo gives what its 8-bit copy does
+    return tuple((a, b) if a < b else (min(a, 0.0), max(b, white)) for a, b in ranges)
+
+
+def _deep_images(
+    source: Source, shuffled: Sequence[int], spec: InputSpec
+) -> Iterator[tuple[Raster, np.ndarray]]:
+    pixels = 0
+    for count, index in enumerate(shuffled[:MOST_IMAGES], 1):
+        request = Request(as_bands=bool(spec.bands), deep_only=True)
+        with suppress(InputError), source.opened(index, request) as raster:
+            if raster and raster.deep:
+                pixels += raster.size[0] * raster.size[1]
+                yield raster, bands_of(raster, spec)
+        # A Dataset's items are alike, and asking for one may be costly.
+        is_bytes = not pixels and source.path(index) is None
+        if is_bytes or (count >= LEAST_IMAGES and pixels > MOST_PIXELS):
+            return
+
+
+def _sample(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
+    """(pixels, channels), with NaN for what is not known."""
+    area, count = bands.shape[0] * bands.shape[1], IMAGE_VALUES // max(channels, 4)
+    chosen = np.random.default_rng(0).integers(area, size=count) if area > count else range(area)
+    where = np.divmod(chosen, bands.shape[1])
+    known = is_known(bands[where], raster.nodata)
+    if raster.alpha is not None:
+        known &= raster.alpha[where][:, None] > 0
+    values = np.where(known, bands[where], np.nan)
+    return values[:, np.minimum(range(channels), values.shape[1] - 1)]
+
+
+def _percentiles(values: np.ndarray) -> Range:
+    values = values[~np.isnan(values)].astype(np.float64)
+    if not values.size:
+        return 0.0, 0.0
+    # Rounded inwards, so that one hot pixel is left out of the smallest image too.
+    low = np.percentile(values, PERCENTILES[0], method="higher")
+    high = np.percentile(values, PERCENTILES[1], method="lower")
+    return (float(low), float(high)) if low < high else (float(values.min()), float(values.max()))

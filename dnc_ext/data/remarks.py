@@ -1,0 +1,60 @@
+"""What a user should hear about a set's images: each kind of thing once, and not once a file."""
+
+import warnings
+from collections import defaultdict
+
+from dnc_ext.data.decode.raster import Raster
+from dnc_ext.errors import DncWarning
+from dnc_ext.models import InputSpec
+
+WIDEST_ASPECT = 8
+SCENE_SIDE, SCENE_SIZES = 512, 3  # a georeferenced image past both is a scene
+SCENE_TILES, TILE_SIDE = 16, 256  # and so is one as large as many of a support's, if they are tiles
+# The share of an image's values. A given range, such as a CT window, may well leave out most.
+MOSTLY = {"fitted": 0.5, "given": 0.99, "image": 1.0}
+WHOLE = (0, 1), (0, 65535)  # ranges that mean what 0 to 255 does
+FEW = 0.05  # of a set: so many may lie outside the percentiles that it was fitted to
+
+TEXTS = {
+    "outside": "values mostly outside the range {range}, which become black or white; are they on "
+    "the scale of the other images? --range sets another",
+    "stretched": "more than 8 bits, in a set that has 8, so each is stretched on its own; "
+    "--range LOW:HIGH gives one scale",
+    "bytes": "8 bits, in a set that has more, so 0 is black and 255 white, whatever its range",
+    "frames": "several frames, of which the first is used",
+    "scene": "the size of a scene, but each is squeezed into one input of {size}×{size}; "
+    "dnc map classifies a scene tile by tile",
+    "shape": f"one side over {WIDEST_ASPECT} times the other, but each is squeezed into a square",
+}
+
+
+class Remarks:
+    def __init__(self, spec: InputSpec, tile: tuple[int, int] | None = None) -> None:
+        """`tile` is the width and height of the support's images."""
+        self._spec, self._tile = spec, tile
+        self._names: dict[str, list[str]] = defaultdict(list)
+
+    def note(self, name: str, raster: Raster, outside: float) -> None:
+        spec, tile, (short, long) = self._spec, self._tile, sorted(raster.size)
+        is_scene = raster.georeferenced and long > max(SCENE_SIDE, SCENE_SIZES * spec.size)
+        if tile and (raster.georeferenced or max(tile) <= TILE_SIDE):
+            is_scene = short * long >= SCENE_TILES * tile[0] * tile[1]
+        fitted = spec.scale == "fitted" and not raster.windowed
+        found = {
+            "outside": outside > MOSTLY[spec.scale],
+            "stretched": fitted and raster.deep and not spec.range,
+            "bytes": fitted and not raster.deep and spec.range and spec.range[0] not in WHOLE,
+            "frames": raster.frames > 1,
+            "scene": is_scene,
+            "shape": long > WIDEST_ASPECT * short,
+        }
+        for kind in filter(found.get, found):
+            self._names[kind].append(name)
+
+    def warn(self, images: int) -> None:
+        spans = dict.fromkeys(f"{low:g}:{high:g}" for low, high in (self._spec.range or ())[:3])
+        for kind, names in self._names.items():
+            if kind != "outside" or len(names) > FEW * images:
+                others = f" and {len(names) - 1:,} more have" if len(names) > 1 else " has"
+                text = TEXTS[kind].format(range=",".join(spans), size=self._spec.size)
+                warnings.warn(f"{min(names)}{others} {text}", DncWarning, stacklevel=2)
