@@ -23,6 +23,12 @@ def first_line(error: BaseException) -> str:
     return text.splitlines()[0]
 
 
+def listed(names: list[str], most: int = 5) -> str:
+    """For a message: "a, b, c and 12 more"."""
+    *first, last = names if len(names) <= most else [*names[:most], f"{len(names) - most:,} more"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def out_of_memory(error: BaseException) -> bool:
     """On any device. Only CUDA's allocator has an error class for it; the others have words."""
     words = (

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from dnc_ext.errors import DncError, first_line
 
-Scores = Mapping[str, Mapping[str, float]]  # "mean" and "ci95", for "1-shot" and so on
+Scores = Mapping[str, Mapping[str, float]]  # "mean" and "ci95_images", for "1-shot" and so on
 Show = Callable[[Any, str | bytes], None]  # takes a result, and how it reads without --json
 
 
@@ -52,13 +52,13 @@ def accuracy_table(result: Mapping[str, Any], rows: Mapping[str, Scores]) -> str
     table = Table(
         f"{episodes['ways']}-way accuracy, %",
         box=box.SIMPLE_HEAD,
-        caption=f"95% intervals over {episodes['episodes']} episodes",
+        caption=f"95% intervals over images and {episodes['episodes']} episodes",
     )
     for shots in next(iter(rows.values())):
         table.add_column(shots, justify="right")
     for title, scores in {**rows, **({"Gain, paired": gain} if gain else {})}.items():
         sign = "+" if scores is gain else ""
-        cells = (f"{score['mean']:{sign}.2f} ± {score['ci95']:.2f}" for score in scores.values())
+        cells = (f"{s['mean']:{sign}.2f} ± {s['ci95_images']:.2f}" for s in scores.values())
         table.add_row(title, *cells)
     return rendered(table)
 

@@ -1,5 +1,6 @@
 """Few-shot episodes, drawn exactly as the cross-domain benchmark draws them."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import InputError
+from dnc_ext.errors import DncWarning, InputError, listed
 
 MAX_SEED = 2**32 - 1
 MAX_EPISODES = 100_000
@@ -22,6 +23,7 @@ class Episodes:
     support: Tensor  # (episodes, ways, shots)
     query: Tensor  # (episodes, ways, queries)
     seed: int
+    labels: Tensor | None = None  # (N,), of the set that they were drawn from
 
     def same_as(self, other: "Episodes") -> bool:
         return self.support.equal(other.support) and self.query.equal(other.query)
@@ -36,22 +38,42 @@ def sample_episodes(
     queries: int = 15,
     episodes: int = 600,
     seed: int = 0,
+    among: Sequence[int] | None = None,
 ) -> Episodes:
-    """`labels` (N,) are positions in `classes`. No image occurs twice in an episode."""
+    """`labels` (N,) are positions in `classes`, and so is `among`, which leaves out the others.
+
+    No image occurs twice in an episode.
+    """
     _check_settings(shots, ways, queries, episodes, seed)
     counts = np.bincount(labels.numpy(), minlength=len(classes))
-    _check_classes(classes, counts, ways, shots, queries)
     members = np.split(np.argsort(labels.numpy(), kind="stable"), counts.cumsum()[:-1])
+    kept = list(range(len(classes)) if among is None else among)
+    _check_classes([classes[label] for label in kept], counts[kept], ways, shots, queries)
 
     drawn = np.empty((episodes, ways, shots + queries), np.int64)
     random = np.random.RandomState(seed)
     for episode, own_seed in enumerate(random.randint(MAX_SEED, size=episodes, dtype=np.int64)):
         random.seed(own_seed)  # far quicker than a new RandomState
-        for way, label in enumerate(random.permutation(len(classes))[:ways]):
+        for way, label in enumerate(random.permutation(kept)[:ways]):
             # What choice(replace=False) does, without its overhead.
             drawn[episode, way] = random.permutation(members[label])[: shots + queries]
     support, query = torch.from_numpy(drawn).split([shots, queries], dim=2)
-    return Episodes(support, query, seed)
+    return Episodes(support, query, seed, labels)
+
+
+def large_classes(labels: Tensor, classes: Sequence[str], needed: int, ways: int) -> list[int]:
+    """The classes with `needed` images, after a warning that names the others.
+
+    If fewer than `ways` are left, all of them: `sample_episodes` then says what is missing.
+    """
+    counts = labels.bincount(minlength=len(classes)).tolist()
+    large = [label for label, count in enumerate(counts) if count >= needed]
+    if len(large) < ways:
+        return list(range(len(classes)))
+    if rare := [f"'{classes[k]}' ({count})" for k, count in enumerate(counts) if count < needed]:
+        message = f"an episode needs {needed} images of a class, which leaves out {listed(rare)}"
+        warnings.warn(message, DncWarning, stacklevel=3)
+    return large
 
 
 def _check_settings(shots: int, ways: int, queries: int, episodes: int, seed: int) -> None:

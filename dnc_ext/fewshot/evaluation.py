@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, as_image_set
-from dnc_ext.fewshot.episodes import Episodes, sample_episodes
+from dnc_ext.fewshot.episodes import Episodes, large_classes, sample_episodes
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
 from dnc_ext.inference.embedding import embed
@@ -32,7 +32,7 @@ def evaluate(
     """Few-shot accuracy on labeled images.
 
     The same images and settings give every model the same episodes, so `after.gain_over(before)`
-    is a paired comparison.
+    is a paired comparison. A class too small for an episode is left out, with a warning.
 
     Args:
         model, images, size, precision, progress: As for `embed`.
@@ -41,10 +41,10 @@ def evaluate(
         episodes, seed: How many episodes, and which.
 
     Returns:
-        `mean` and `ci95` in percent, and each episode's `accuracies`.
+        `mean`, `ci95` and `ci95_images` in percent, and each episode's `accuracies`.
 
     Raises:
-        InputError: The images have no labels, or too few classes or images for an episode.
+        InputError: The images have no labels, or too few classes that are large enough.
 
     Example:
         >>> evaluate(model, load_images("tiles"), shots=1).mean
@@ -52,13 +52,14 @@ def evaluate(
     check_classifier(classifier)
     images = as_image_set(images)
     drawn = sample_episodes(
-        images.require_labels(),
+        labels := images.require_labels(),
         images.classes,
         shots,
         ways=ways,
         queries=queries,
         episodes=episodes,
         seed=seed,
+        among=large_classes(labels, images.classes, shots + queries, ways),
     )
     features = embed(model, images, size=size, precision=precision, progress=progress)
     return classify(features, drawn, classifier)
@@ -82,8 +83,7 @@ def classify(features: Tensor, episodes: Episodes, classifier: str = "probe") ->
         parts = zip(query.split(step), weights.split(step), strict=True)
         guesses = torch.cat([(_rows(features, ids) @ heads.mT).argmax(-1) for ids, heads in parts])
     labels = torch.arange(ways, device=device)
-    right = (guesses.view(count, ways, -1) == labels[:, None]).sum((1, 2))
-    return Score(tuple(100 * hits / query.shape[1] for hits in right.tolist()), episodes)
+    return Score.of(guesses.view(count, ways, -1) == labels[:, None], episodes)
 
 
 def probe(features: Tensor, episodes: Episodes) -> Score:

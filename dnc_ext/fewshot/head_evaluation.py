@@ -59,7 +59,7 @@ def score_head(
     head.check(maps[support[0]], maps[query[0]])
     labels = torch.arange(ways, device=maps.device).repeat_interleave(queries)
     budget = CPU_BATCH_VALUES if maps.is_cpu else GPU_BATCH_VALUES
-    right = torch.empty(count, device=maps.device)
+    right = torch.empty(count, ways * queries, device=maps.device)
     with (
         evaluating(head),
         torch.autocast(maps.device.type, enabled=False),
@@ -70,8 +70,8 @@ def score_head(
         for start in range(0, count, step):
             batch = slice(start, start + step)
             best, guesses = cache.logits(support[batch], query[batch]).max(-1)
-            right[batch] = (guesses == labels).sum(1) + 0 * best.sum(1)  # keeps a NaN
+            right[batch] = (guesses == labels) + 0 * best  # keeps a NaN
             advance(len(best))
     if right.isnan().any():
         raise InputError("the head's logits are not finite, so it cannot be evaluated")
-    return Score(tuple(100 * hits / len(labels) for hits in right.tolist()), episodes)
+    return Score.of(right.view(count, ways, queries), episodes)

@@ -8,7 +8,10 @@ from torch import Tensor
 from dnc_ext.data import ImageSet
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Episodes, Score, sample_episodes
+from dnc_ext.fewshot.episodes import large_classes
 from dnc_ext.fewshot.evaluation import classify
+
+WAYS, SHOTS, QUERIES = 5, (1, 5), 15  # the paper's
 
 
 def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
@@ -19,12 +22,18 @@ def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
 
 
 def draw_episodes(
-    images: ImageSet, shots: Sequence[int] = (1, 5), **options: int
+    images: ImageSet, shots: Sequence[int] = SHOTS, **options: Any
 ) -> dict[str, Episodes]:
     labels, classes = images.require_labels(), images.classes
     # The most shots first, so that a class too small is told all that it needs.
     drawn = {k: sample_episodes(labels, classes, k, **options) for k in sorted(shots)[::-1]}
     return {f"{k}-shot": drawn[k] for k in sorted(drawn)}
+
+
+def fitting_episodes(images: ImageSet, **options: Any) -> dict[str, Episodes]:
+    """The paper's episodes, without any rare class, and with fewer ways if few classes are left."""
+    among = large_classes(images.require_labels(), images.classes, max(SHOTS) + QUERIES, ways=2)
+    return draw_episodes(images, ways=max(2, min(WAYS, len(among))), among=among, **options)
 
 
 def score(features: Tensor, episodes: dict[str, Episodes], classifier: str) -> dict[str, Score]:
@@ -38,7 +47,10 @@ def described(episodes: Mapping[str, Episodes]) -> dict[str, int]:
 
 
 def summaries(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:
-    return {name: {"mean": score.mean, "ci95": score.ci95} for name, score in scores.items()}
+    return {
+        name: {"mean": score.mean, "ci95": score.ci95, "ci95_images": score.ci95_images}
+        for name, score in scores.items()
+    }
 
 
 def compared(**scores: Mapping[str, Score]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
 from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.pipelines.adapting import adapt, check_names, source_images
-from dnc_ext.pipelines.episodes import compared, described, draw_episodes, score, split_images
+from dnc_ext.pipelines.episodes import compared, described, fitting_episodes, score, split_images
 from dnc_ext.pipelines.outputs import Outputs, write_result
 from dnc_ext.pipelines.stages import joined, timed
 from dnc_ext.report import report_page
@@ -43,7 +43,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         unlabeled, labeled = split_images(images, job.unlabeled)
         labeled.require_labels()
         try:
-            episodes = draw_episodes(labeled)
+            episodes = fitting_episodes(labeled)
         except InputError as error:
             raise InputError(
                 f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "

@@ -15,10 +15,11 @@ from dnc_ext.data.class_split import is_split, load_classes
 from dnc_ext.data.fine_grained import FINE_GRAINED
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Head, Score, evaluate_head, load_head
+from dnc_ext.fewshot.episodes import large_classes
 from dnc_ext.fewshot.heads import build_head, check_head
 from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.inference.embedding import embed, map_shape
-from dnc_ext.pipelines.episodes import compared, described, draw_episodes, score, summaries
+from dnc_ext.pipelines.episodes import QUERIES, compared, described, draw_episodes, score, summaries
 from dnc_ext.pipelines.stages import load_source, ready_model, result_of
 from dnc_ext.settings import Adapted, Bands
 from dnc_ext.settings.research import Episodic, Eval, Splitting
@@ -39,9 +40,11 @@ def run_scoring(job: Eval) -> dict[str, Any]:
     check_classifier(classifier := job.classifier or Splitting.classifier)
     model, head, images, source = load_subject(job, job.adapter)
     given = {k: v for k, v in job.given().items() if k in ("ways", "queries", "episodes", "seed")}
-    images.require_labels()
+    options = (HEAD_PROTOCOL if head else {"queries": QUERIES}) | given
+    needed = max(job.shots) + options["queries"]
+    among = large_classes(images.require_labels(), images.classes, needed, job.ways)
     try:
-        episodes = draw_episodes(images, job.shots, **(HEAD_PROTOCOL if head else {}) | given)
+        episodes = draw_episodes(images, job.shots, among=among, **options)
     except InputError as error:
         raise InputError(f"{error}; --ways, --shots and --queries size an episode") from error
     size = models.input_spec_of(model).size

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from dnc_ext import embed, evaluate
 from dnc_ext.data import load_digits, normalize
-from dnc_ext.errors import InputError
+from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.fewshot import evaluation, probe, sample_episodes
 from dnc_ext.inference.classifiers import CLASSIFIERS
 from dnc_ext.models import preprocessing_of
@@ -107,6 +107,30 @@ def test_intervals_are_those_of_scipy():
     other = probe(clustered(1), sample_episodes(LABELS, CLASSES, 1, episodes=50, seed=1))
     with pytest.raises(InputError, match="same images, shots and seed"):
         other.gain_over(before)
+
+
+@pytest.mark.parametrize(("each", "shots"), [(20, 5), (60, 1)])
+def test_ci95_images_is_the_spread_over_fresh_samples(each, shots):
+    labels, centres = torch.arange(6).repeat(each), torch.randn(6, 8)
+    episodes = sample_episodes(labels, "abcdef", shots, episodes=200)
+    scores, gains = [], []
+    for _ in range(60):
+        features = centres[labels] + torch.randn(len(labels), 8)
+        before, after = (evaluation.classify(features[:, :d], episodes, "centroid") for d in (4, 8))
+        scores.append(after)
+        gains.append(after.gain_over(before))
+    for found in scores, gains:
+        spread = 1.96 * np.std([score.mean for score in found], ddof=1)
+        assert 0.8 < np.mean([score.ci95_images for score in found]) / spread < 1.35
+        assert np.mean([score.ci95 for score in found]) / spread < 0.5
+
+
+def test_a_rare_class_is_left_out_with_a_warning():
+    images = [(torch.rand(3, 8, 8), label) for label in [0, 0, 1, 2, 2]]
+    with pytest.warns(DncWarning, match=r"leaves out '1' \(1\)"):
+        score = evaluate(nn.Flatten(), images, 1, ways=2, queries=1, episodes=9, size=8)
+    assert score.episodes.support.unique().tolist() == [0, 1, 3, 4]
+    assert score.ci95_images >= score.ci95
 
 
 def test_nan_features_are_refused():

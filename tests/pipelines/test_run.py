@@ -64,8 +64,8 @@ def test_result_and_table_are_what_the_adapter_scores(dnc_run, data, weights, ou
         (result["accuracy"]["adapted"], after),
         (result["gain"], after.gain_over(before)),
     ):
-        assert stored["1-shot"] == {"mean": score.mean, "ci95": score.ci95}
-        assert f"{score.mean:.2f} ± {score.ci95:.2f}" in table
+        assert stored["1-shot"] == {k: getattr(score, k) for k in ("mean", "ci95", "ci95_images")}
+        assert f"{score.mean:.2f} ± {score.ci95_images:.2f}" in table
     page = (out / "report.html").read_text()
     assert all(name in page for name in ("layer1.0.conv1", *labeled.classes))
 
@@ -159,10 +159,21 @@ def test_bad_folder(refused, tmp_path):
     class_folders(folder)
     (folder / "class 3" / "two\nlines [red].jpg").touch()
     assert r"class 3/two\nlines [red].jpg" in refused(folder)
-    save(folder / "rare" / "1.png")
-    assert "class 'rare' has" in refused(folder)
     save(folder / "cover.png")
     assert "cover.png" in refused(folder)
+
+
+@pytest.mark.filterwarnings("always::dnc_ext.errors.DncWarning")
+def test_a_rare_class_drops_from_the_episodes(dnc, dnc_run, out, tmp_path):
+    folder = class_folders(tmp_path / "data", classes=4)
+    save(folder / "a rare one" / "1.png")
+    status, table, log = dnc_run(folder)
+    assert (status, "4-way" in table) == (0, True)
+    assert log[0].startswith("warning: an episode needs 20 images of a class")
+    assert "'a rare one'" in log[0]
+    flags = "eval", folder, "--adapter", out / "adapter.safetensors", "--episodes", 4
+    assert "'a rare one' (1)" in dnc(*flags, "--ways", 4).log[0]
+    assert "class 'a rare one' has 1" in dnc(*flags).refusal
 
 
 @pytest.mark.parametrize(("kernel", "cause"), [(17, "images of size 16"), (1, "nothing to divide")])

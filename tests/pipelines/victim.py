@@ -38,7 +38,7 @@ def run(arguments, folder, moment=None, signal_number=None, record=None):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     native.library("cpu")
     Checkpoint.due = lambda self: True
-    running.draw_episodes = lambda labeled: episodes.draw_episodes(labeled, episodes=4)
+    running.fitting_episodes = lambda labeled: episodes.fitting_episodes(labeled, episodes=4)
     running.report_page = lambda *_, **__: "page"
     lines, stage, files, phases = 0, "main", "", []
 
