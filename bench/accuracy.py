@@ -35,6 +35,7 @@ from dnc_ext.models import load_backbone, preprocessing_of
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.describe import describe
 from dnc_ext.recipes.neighbors.guard import SHARES, Guard
+from dnc_ext.training import reusing_memory
 from dnc_ext.training.student import Student
 
 SEEDS = (0, 1, 2)
@@ -145,10 +146,7 @@ def adapt(root: Path, run: Run, model: nn.Module) -> dict[str, Any]:
     unlabeled = skewed(root, run) if run.skewed else split(root, run.data, run.unlabeled)[0]
     unlabeled.pixels(run.size)
     record: dict[str, Any] = {}
-    judge, step_back = neighbors.judge, Guard.step_back
-
-    def overruled(*views: Any) -> Any:
-        return judge(*views) if run.far is None else replace(judge(*views), far=run.far)
+    step_back = Guard.step_back
 
     def traced(guard: Guard) -> tuple[float, float]:
         trained = [weight.detach().clone() for weight in guard.weights]
@@ -161,11 +159,12 @@ def adapt(root: Path, run: Run, model: nn.Module) -> dict[str, Any]:
     started = time.process_time(), time.perf_counter()
     record["trainable"] = prepare(model, run.method, seed=run.seed).trainable
     with (
-        mock.patch.object(neighbors, "judge", overruled),
+        reusing_memory(),
         mock.patch.object(neighbors, "ANCHOR_WEIGHT", neighbors.ANCHOR_WEIGHT * run.anchored),
         mock.patch.object(Guard, "step_back", traced if run.traced else step_back),
     ):
         options = {"size": run.size, "seed": run.seed, "progress": False, **run.options}
+        options |= {} if run.far is None else {"far": run.far}
         training = conform(model, unlabeled, **options)
     # Processor time, so that other work on the machine does not count.
     seconds = time.process_time() - started[0], time.perf_counter() - started[1]

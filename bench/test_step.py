@@ -45,7 +45,7 @@ def check(ours, peer, tolerance):
 @pytest.mark.parametrize("size", [64, 224])
 def test_cpu_step(race, size):
     # The peer keeps its freed memory too, which a plain training loop does not.
-    with reusing_memory(torch.device("cpu")):
+    with reusing_memory():
         ours, peer = (make_step(size, "cpu", algorithm) for algorithm in ("auto", "composed"))
         check(ours, peer, 2e-2)
         race(

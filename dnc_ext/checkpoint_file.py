@@ -1,40 +1,23 @@
-"""A checkpoint's manifest, for the commands' checks before torch is imported, and for training."""
+"""What the commands ask of a checkpoint, before torch is imported."""
 
-import json
-import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import safetensors.numpy
-from safetensors import SafetensorError, safe_open
-
-from dnc_ext.files import write_atomically
-
-MANIFEST_KEY = "dnc_ext.checkpoint"
+from dnc_ext import archive
 
 
 class Summary(NamedTuple):
     steps: int
-    findings: dict[str, float]
     writing: bool  # whether its job has begun to write its outputs
 
 
-def summary_of(path: str | os.PathLike[str]) -> Summary | None:
+def summary_of(path: Path) -> Summary | None:
     """None if there is no checkpoint to read. Resuming from a damaged one says what is wrong."""
-    try:
-        with safe_open(Path(path).expanduser(), "numpy") as file:
-            manifest, (steps,) = _manifest(file), file.get_slice("losses").get_shape()
-        findings = {key: float(value) for key, value in manifest["findings"].items()}
-        return Summary(steps, findings, manifest.get("writing") is True)
-    except (OSError, SafetensorError, AttributeError, KeyError, TypeError, ValueError):
-        return None
+    manifest, shapes = archive.peek(path, "checkpoint") or ({}, {})
+    steps = shapes.get("losses")
+    return Summary(steps[0], manifest.get("writing") is True) if steps else None
 
 
 def mark_writing(path: Path) -> None:
-    with safe_open(path, "numpy") as file:
-        metadata = {MANIFEST_KEY: json.dumps(_manifest(file) | {"writing": True})}
-    write_atomically(path, safetensors.numpy.save(safetensors.numpy.load_file(path), metadata))
-
-
-def _manifest(file: Any) -> dict[str, Any]:
-    return json.loads(file.metadata()[MANIFEST_KEY])
+    with archive.reading(path, "checkpoint", 1) as part:
+        archive.write(path, part._replace(manifest=part.manifest | {"writing": True}))

@@ -1,9 +1,12 @@
-"""Chooses the device that a job runs on."""
+"""Choosing a device, and working on it."""
 
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from dnc_ext.errors import DncWarning, InputError
@@ -52,3 +55,29 @@ def _unsupported(device: torch.device) -> str | None:
         f"torch {torch.__version__} was built for {served}; install a build for this card from "
         "pytorch.org"
     )
+
+
+@contextmanager
+def borrowing(device: torch.device) -> Iterator[None]:
+    """With `device` as the current one, and with torch's generators put back afterwards."""
+    cards, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    with (
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.random.fork_rng(cards, device_type=kind),
+    ):
+        yield
+
+
+def seed(device: torch.device, number: int) -> None:
+    """The generators that `borrowing` puts back, and no others."""
+    torch.default_generator.manual_seed(number)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(number)
+
+
+def upload(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
+    """Moves values to the device without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

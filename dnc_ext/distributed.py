@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dnc_ext.errors import DncError, InputError, first_line
@@ -71,21 +71,28 @@ def shared(value: Value) -> Value:
     return values[0]
 
 
-def anywhere(flags: Iterable[bool], device: torch.device) -> list[bool]:
-    """For each flag, whether any rank has it set."""
-    if ranks() == 1:
-        return list(flags)
-    dist.all_reduce(counts := torch.tensor(list(flags), dtype=torch.int32, device=device))
-    return counts.bool().tolist()
+def gathered(value: Value) -> list[Value]:
+    """Every rank's `value`, which must pickle."""
+    values = [value] * ranks()
+    if ranks() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
-def require_same(values: dict[str, Any], device: torch.device) -> None:
-    """Raises on every rank if one of these JSON values differs between any two."""
-    first = shared(values)
-    differences = anywhere((values.get(name) != value for name, value in first.items()), device)
-    for name, differs in zip(first, differences, strict=True):
-        if differs:
+def require_same(values: dict[str, Any]) -> None:
+    """Raises on every rank if one of these values differs between any two."""
+    first, *others = gathered(values)
+    for name, value in first.items():
+        if any(other.get(name) != value for other in others):
             raise InputError(f"every rank must make the same call, but they differ in {name}")
+
+
+def unite(model: nn.Module) -> None:
+    """Gives every rank the weights and buffers of rank 0."""
+    tensors = dict((*model.named_parameters(), *model.named_buffers()))
+    shapes = {name: [*tensor.shape, tensor.requires_grad] for name, tensor in tensors.items()}
+    require_same({"the model's tensors": shapes})
+    broadcast(tensors.values())
 
 
 def average(tensors: list[Tensor]) -> None:

@@ -1,48 +1,59 @@
-"""Progress on standard error: a live bar on a terminal, a line now and then in a log."""
+"""Progress on standard error: a bar on a terminal, one line that rewrites itself in a notebook,
+and a line now and then in a log."""
 
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
+import rich.progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-LOG_INTERVAL_SECONDS = 10.0
+LOG_INTERVAL_SECONDS, NOTEBOOK_INTERVAL_SECONDS = 10.0, 0.5
+
+Progress = bool | Callable[[str, int, int], object]  # or is called with (title, done, total)
+Batch = TypeVar("Batch", bound=Sized)
 
 
 @contextmanager
-def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: int, show: Progress = True) -> Iterator[Callable[..., None]]:
     """Yields `advance(count=1, note="")`, to call as the work goes on."""
-    console = Console(stderr=True)
-    live = console.is_terminal or console.is_jupyter
-    bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not (show and live),
-    )
-    task = bar.add_task(title, total=total, note="")
-    started = logged = time.monotonic()
-    done = 0
+    console, done = Console(stderr=True), 0
+    started = shown = time.monotonic()
+    notebook = console.is_jupyter  # where rich's bar would need ipywidgets
+    interval = NOTEBOOK_INTERVAL_SECONDS if notebook else LOG_INTERVAL_SECONDS
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns = text, bars.BarColumn(), bars.TimeRemainingColumn()
+    bar = bars.Progress(*columns, console=console, transient=True)
+    task = bar.add_task(title, total=total)
 
     def advance(count: int = 1, note: str = "") -> None:
-        nonlocal done, logged
-        done += count
-        bar.update(task, completed=done, note=note)
-        now = time.monotonic()
-        if show and not live and done and now - logged >= LOG_INTERVAL_SECONDS:
-            logged = now
-            left = timedelta(seconds=round((now - started) * (total - done) / done))
-            parts = (f"{title} {done}/{total}", note, f"{left} left")
-            console.out(", ".join(filter(None, parts)), highlight=False)
+        nonlocal done, shown
+        done, now = done + count, time.monotonic()
+        line = ", ".join(filter(None, (f"{title} {done}/{total}", note)))
+        if callable(show):
+            show(title, done, total)
+        elif bar.live.is_started:
+            bar.update(task, completed=done, description=line)
+        elif show and done and (now - shown >= interval or (notebook and done == total)):
+            shown, left = now, timedelta(seconds=round((now - started) * (total - done) / done))
+            line = f"{line}, {left} left"
+            sys.stderr.write(f"\r{line:<60}" if notebook else f"{line}\n")
+            sys.stderr.flush()
 
-    if bar.disable:
+    with ExitStack() as stack:
+        if show and not callable(show) and console.is_terminal and not notebook:
+            stack.enter_context(bar)
+        if notebook:
+            stack.callback(lambda: shown != started and sys.stderr.write("\n"))
         yield advance
-    else:
-        with bar:
-            yield advance
+
+
+def counting(title: str, batches: Iterable[Batch], total: int, show: Progress) -> Iterator[Batch]:
+    """`batches`, with the progress through their `total` rows."""
+    with progress_bar(title, total, show) as advance:
+        for batch in batches:
+            yield batch
+            advance(len(batch))

@@ -26,7 +26,7 @@ from dnc_ext.recipes.episodic import OVERSIZE, Curriculum
 from dnc_ext.recipes.meta import VALIDATE_EVERY, check_curriculum, validation_episodes_of
 from dnc_ext.settings import Precise, Preparing
 from dnc_ext.settings.research import FROZEN, MetaTrain
-from dnc_ext.training import Training
+from dnc_ext.training import Training, reusing_memory
 
 Scores = dict[str, Score]
 
@@ -90,7 +90,7 @@ class MetaRun:
     def train(self, checkpoint: Path, progress: bool = True) -> Training:
         job, (train, val, _) = self.job, self.split
         _choose_what_trains(self.model.to(self.device), job)
-        with timed(self.seconds, "train"), dropping_if_empty(checkpoint):
+        with timed(self.seconds, "train"), dropping_if_empty(checkpoint), reusing_memory():
             return meta_train(
                 self.model,
                 self.head,

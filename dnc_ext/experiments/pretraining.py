@@ -12,7 +12,7 @@ from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.stages import check_size, joined, untrained
 from dnc_ext.recipes.supervised import Supervised
 from dnc_ext.settings.research import Pretrain
-from dnc_ext.training import train
+from dnc_ext.training import reusing_memory, train
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.student import Student
 
@@ -28,7 +28,7 @@ def run_pretraining(job: Pretrain) -> dict[str, Any] | None:
     check_size(model, spec.size)
     batch_size = min(job.batch_size, len(images))
     epoch_steps = len(images) // batch_size
-    with joined(job.device) as device, dropping_if_empty(job.checkpoint):
+    with joined(job.device) as device, dropping_if_empty(job.checkpoint), reusing_memory():
         settings = Settings(
             steps=job.epochs * epoch_steps,
             batch_size=batch_size,

@@ -21,6 +21,7 @@ from dnc_ext.recipes.unlabeled import bank_of, check_protocol
 from dnc_ext.report import atoms_of
 from dnc_ext.settings import Adapting, Bands, Conforming, Preparing
 from dnc_ext.settings.everyday import Adapt
+from dnc_ext.training import reusing_memory
 
 log = logging.getLogger(__name__)
 
@@ -99,14 +100,10 @@ def adapt(
     )
     if spec.bands or spec.range:
         log.info(f"Reading the images as with {spec.described()}")
-    if checkpoint.exists():
-        log.info(f"Resuming from {checkpoint}")
     options = job.given(Conforming)
     options.update(size=spec.size, seed=job.seed, source=source)
-    with timed(seconds, "conform"), dropping_if_empty(checkpoint):
+    with timed(seconds, "conform"), dropping_if_empty(checkpoint), reusing_memory():
         training = asdict(conform(model, bank, checkpoint=checkpoint, progress=progress, **options))
-    for note in training["notes"]:
-        log.info(f"note: {note}")
     used = {name: training[name] for name in ("size", "steps", "flip", "rotate", "protocol")}
     result = job.result(**used, precision=job.precision or "auto", device=str(device)) | {
         "input": spec.as_json(),

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 KEPT = 0.99  # of the average, at each step
 
@@ -26,11 +27,10 @@ class MovingAverage(nn.Module):
     def forward(self, x: Tensor) -> Any:
         return torch.func.functional_call(self._followed[0], self._values(), (x,))
 
-    @torch.no_grad()
     def follow(self) -> None:
         values = self._values()
         averages = [values[name] for name in self._trained]
-        torch._foreach_lerp_(averages, list(self._trained.values()), 1 - KEPT)
+        get_ema_multi_avg_fn(KEPT)(averages, list(self._trained.values()), None)
 
     def _values(self) -> dict[str, Tensor]:
         return {name.replace(":", "."): tensor for name, tensor in self.named_buffers()}

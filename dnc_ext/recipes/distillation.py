@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dnc_ext.ops.augment import FACTOR
 from dnc_ext.recipes.average import MovingAverage
 from dnc_ext.recipes.paper import tenths
+from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.training.augmentation import Augmentation, turn_hue
-from dnc_ext.training.recipe import Batch, Settings, cosine, momentum_sgd
-from dnc_ext.training.source import Source, SourceRecipe
+from dnc_ext.training.recipe import Batch, Settings, cosine
 from dnc_ext.training.student import Student
 
 SOURCE_EPOCHS = 60
@@ -39,14 +39,11 @@ class DynamicDistillation(SourceRecipe):
     def default_steps(images: int, batch_size: int) -> int:
         return SOURCE_EPOCHS * max(1, images // batch_size)
 
-    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-        return momentum_sgd(parameters, rate)
-
     def schedule(self, step: int) -> float:
         return tenths(step / self.settings.steps, MILESTONES)
 
     def draw(self, step: int) -> Batch:
-        settings, size = self.settings, self.student.preprocessing.size
+        settings, size = self.settings, self.student.spec.size
         index = settings.shuffled_batch(step, len(self.student))
         source = settings.shuffled_batch(step, len(self.source.images), "source")
         rng, count = settings.generator("views", step), len(index)
@@ -69,7 +66,7 @@ class DynamicDistillation(SourceRecipe):
 
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         weak, strong = views.chunk(2)
-        strong = turn_hue(strong, batch["hue"], self.student.affine)
+        strong = turn_hue(strong, batch["hue"], self.student.images.affine)
         source = self.source_views(batch)
         taught = self.teacher_classifier(self.student.features(weak, self.teacher_network))
         logits = self.classifier(self.student.features(torch.cat([source, strong])))

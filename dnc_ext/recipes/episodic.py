@@ -1,7 +1,7 @@
 """Meta-training as a recipe: each step is one episode of labeled images."""
 
 from bisect import bisect_right
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
@@ -14,10 +14,10 @@ from dnc_ext.data import ImageSet
 from dnc_ext.fewshot import Episodes, Head, evaluate_head
 from dnc_ext.fewshot.epochs import draw_epoch
 from dnc_ext.inference import embed_maps
-from dnc_ext.models import Preprocessing
+from dnc_ext.models import InputSpec
 from dnc_ext.models.maps import FeatureMaps
 from dnc_ext.training.augmentation import Augmentation
-from dnc_ext.training.recipe import Batch, Recipe, Settings
+from dnc_ext.training.recipe import Batch, Recipe, Settings, changing
 from dnc_ext.training.student import Student
 
 OVERSIZE = 2  # views are cut from images this many times their size, so small crops stay sharp
@@ -38,12 +38,11 @@ class Epochs:
     """Every step's episode. An epoch follows from the seed and its number, so it can be redrawn."""
 
     def __init__(self, labels: Tensor, curriculum: Curriculum, seed: int) -> None:
+        images = curriculum.shots + curriculum.queries
+
         @lru_cache(maxsize=1)
         def episodes(epoch: int) -> np.ndarray:
-            rng, images = (
-                np.random.default_rng([seed, epoch]),
-                curriculum.shots + curriculum.queries,
-            )
+            rng = np.random.default_rng([seed, epoch])
             return draw_epoch(labels.numpy(), curriculum.ways, images, rng)
 
         self.labels, self.curriculum, self._episodes = labels, curriculum, episodes
@@ -58,51 +57,11 @@ class Epochs:
         return torch.from_numpy(self._episodes(epoch)[step - self.ends[epoch]])
 
 
-class MapStudent(Student):
-    """A backbone that trains, on augmented views."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        images: ImageSet,
-        preprocessing: Preprocessing,
-        precision: str,
-        progress: bool,
-    ) -> None:
-        pixels = images.pixels(OVERSIZE * preprocessing.size, progress=progress)
-        super().__init__(FeatureMaps(model), pixels, preprocessing, precision)
-
-    def views(self, index: Tensor, draws: Tensor, fetched: Tensor | None = None) -> Tensor:
-        return F.avg_pool2d(super().views(index, draws, fetched), OVERSIZE)
-
-    def maps(self, views: Tensor) -> Tensor:
-        return self.network(views)
-
-
-class FrozenStudent(Student):
-    """A backbone that does not train. Its maps are computed once, and so are not augmented."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        images: ImageSet,
-        preprocessing: Preprocessing,
-        precision: str,
-        progress: bool,
-    ) -> None:
-        pixels = images.pixels(preprocessing.size, progress=progress)
-        self._maps = embed_maps(model, images, size=preprocessing.size, progress=progress)
-        super().__init__(FeatureMaps(model), pixels, preprocessing, precision)
-
-    def views(self, index: Tensor, draws: Tensor, fetched: Tensor | None = None) -> Tensor:
-        return self._maps[index]
-
-    def maps(self, views: Tensor) -> Tensor:
-        return views
-
-
 class Episodic(Recipe):
-    """The published training from scratch. It ends on the weights that validated best."""
+    """The published training from scratch. It ends on the weights that validated best.
+
+    A backbone that does not train has its maps computed once, and so without augmentation.
+    """
 
     title = "Meta-training"
     augmentation = Augmentation(min_crop=0.08, jitter=0.4)
@@ -112,23 +71,27 @@ class Episodic(Recipe):
 
     def __init__(
         self,
-        student: MapStudent | FrozenStudent,
+        model: nn.Module,
+        images: ImageSet,
+        spec: InputSpec,
+        precision: str,
         settings: Settings,
         head: Head,
         epochs: Epochs,
         validation: tuple[ImageSet, Episodes],
     ) -> None:
-        super().__init__(student, settings)
-        self.maps, self.head, self.epochs, self.validation = student.maps, head, epochs, validation
-        self.curriculum = epochs.curriculum
+        trains, shown = any(p.requires_grad for p in model.parameters()), settings.progress
+        pixels = images.store(replace(spec, size=spec.size * OVERSIZE**trains), progress=shown)
+        super().__init__(Student(FeatureMaps(model), pixels, spec, precision), settings)
+        self.maps = None if trains else embed_maps(model, images, size=spec.size, progress=shown)
+        self.head, self.epochs, self.validation = head, epochs, validation
+        self.curriculum, (images, episodes) = epochs.curriculum, validation
         self.heads.append(head)
-        self.best: dict[str, Tensor] = {}
-        images, episodes = validation
         self.inputs = {
             "head": f"{type(head).__name__} {head.options}",
             **asdict(self.curriculum),
             "labels": epochs.labels,
-            "validation images": images.pixels(self._size, progress=settings.progress),
+            "validation images": images.store(spec, progress=shown),
             "validation episodes": torch.cat([episodes.support, episodes.query], 2),
         }
 
@@ -142,9 +105,12 @@ class Episodic(Recipe):
         return RATE_DROP**stage
 
     def draw(self, step: int) -> Batch:
-        index = self.epochs.episode(step).flatten()
-        rng, side = self.settings.generator("views", step), self.student.pixels.shape[1]
-        return {"index": index, "draws": self.settings.augmentation.draw(rng, len(index), side)}
+        return {"index": self.epochs.episode(step).flatten()}
+
+    def views(self, batch: Batch) -> Tensor:
+        if self.maps is not None:
+            return self.maps[batch["index"]]
+        return F.avg_pool2d(super().views(batch), OVERSIZE)
 
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         support, query = self._episode(views)
@@ -156,53 +122,28 @@ class Episodic(Recipe):
     def after_step(self, step: int) -> bool:
         done = self.epochs.epoch(step + 1)
         due = done % self.curriculum.validate_every == 0 or done == self.curriculum.epochs
+        if done == self.epochs.epoch(step) or not due:
+            return False
         # The loop names the step at which weights diverged, which a validation could not.
-        if done > self.epochs.epoch(step) and due and self._finite():
-            images, episodes = self.validation
-            (score,) = evaluate_head(
-                self.student.model,
-                self.head,
-                images,
-                {"": episodes},
-                size=self._size,
-                progress=False,
-            ).values()
-            self.notes.append(f"Validation after epoch {done}: {score.mean:.2f}%")
-            if score.mean > self.findings.get("validation", -1):
-                self.findings.update(validation=score.mean, best_epoch=done)
-                self.best = {name: tensor.detach().clone() for name, tensor in self._trained()}
+        if all(tensor.isfinite().all() for tensor in self.trained().values()):
+            (images, episodes), model = self.validation, self.student.model
+            size = self.student.spec.size
+            scores = evaluate_head(
+                model, self.head, images, {"": episodes}, size=size, progress=False
+            )
+            self.notes.append(f"Validation after epoch {done}: {scores[''].mean:.2f}%")
+            if scores[""].mean > self.findings.get("validation", -1):
+                self.findings.update(validation=scores[""].mean, best_epoch=done)
+                self.keep()
         return False
 
-    def finish(self) -> None:
-        for name, tensor in self._trained():
-            tensor.detach().copy_(self.best[name])
-
-    def state(self) -> dict[str, Tensor]:
-        return self.best
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        self.best = state
-
-    @property
-    def _size(self) -> int:
-        return self.student.preprocessing.size
+    def trained(self) -> dict[str, Tensor]:
+        return changing(nn.ModuleList([self.student.model, self.head]))
 
     def _episode(self, views: Tensor) -> tuple[Tensor, Tensor]:
-        maps, shots = (
-            self.maps(views).unflatten(0, (self.curriculum.ways, -1)),
-            self.curriculum.shots,
-        )
+        maps = self.student.network(views) if self.maps is None else views
+        maps, shots = maps.unflatten(0, (self.curriculum.ways, -1)), self.curriculum.shots
         return maps[:, :shots], maps[:, shots:].flatten(0, 1)
-
-    def _trained(self) -> list[tuple[str, Tensor]]:
-        both = nn.ModuleList([self.student.model, self.head])
-        weights = [
-            (name, weight) for name, weight in both.named_parameters() if weight.requires_grad
-        ]
-        return [*weights, *both.named_buffers()]
-
-    def _finite(self) -> bool:
-        return all(tensor.isfinite().all() for _, tensor in self._trained())
 
 
 class PretrainedEpisodic(Episodic):
@@ -218,7 +159,8 @@ class PretrainedEpisodic(Episodic):
     @torch.no_grad()
     def set_temperature(self) -> None:
         """Pretrained features have a scale of their own, far from the one that γ = 1 suits."""
-        batch = {name: self.student.upload(tensor) for name, tensor in self.draw(0).items()}
-        logits = self.head(*self._episode(self.student.views(batch["index"], batch["draws"])))
+        batch = self.draw(0)
+        batch["draws"] = self.draws(self.settings.generator("views"), batch["index"])
+        logits = self.head(*self._episode(self.views(self.upload(batch))))
         if self.head.gamma.requires_grad and (spread := logits.std(1).mean()) > 0:
             self.head.gamma.mul_(self.logit_spread / spread)

@@ -1,26 +1,19 @@
 """`meta_train`: checks its arguments, and trains a head and its backbone on episodes."""
 
 import math
-import os
 from numbers import Integral
 
 from torch import nn
-from torch.utils.data import Dataset
 
-from dnc_ext.data import ImageSet, as_image_set
+from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Episodes, Head, sample_episodes
+from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import map_shape
-from dnc_ext.models import device_of, evaluating, preprocessing_of, record_preprocessing
-from dnc_ext.recipes.episodic import (
-    Curriculum,
-    Episodic,
-    Epochs,
-    FrozenStudent,
-    MapStudent,
-    PretrainedEpisodic,
-)
-from dnc_ext.training.loop import Training, train
+from dnc_ext.models import device_of, evaluating, record_input_spec, unwrapped
+from dnc_ext.progress import Progress
+from dnc_ext.recipes.episodic import Curriculum, Episodic, Epochs, PretrainedEpisodic
+from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Settings
 
 VALIDATION_WAYS, VALIDATION_QUERIES = 5, 16
@@ -31,8 +24,8 @@ MAX_COUNT = 100_000
 def meta_train(
     model: nn.Module,
     head: Head,
-    images: ImageSet | Dataset,
-    validation: ImageSet | Dataset,
+    images: Images,
+    validation: Images,
     *,
     pretrained: bool = False,
     ways: int = 20,
@@ -46,25 +39,37 @@ def meta_train(
     size: int | None = None,
     seed: int = 0,
     precision: str = "auto",
-    checkpoint: str | os.PathLike[str] | None = None,
-    progress: bool = True,
+    checkpoint: StrPath | None = None,
+    progress: Progress = True,
+    on_step: OnStep | None = None,
 ) -> Training:
     """Trains, in place, the head and whatever requires grad in `model`, on labeled `images`.
 
-    The defaults are the published ones for Conv-4. `pretrained` takes Adam at a low rate, and
-    freezes BatchNorm's statistics. The weights that did best on `validation`, whose classes should
-    be others, are kept. `checkpoint` is as in `conform`.
+    Args:
+        model: Gives feature maps (N, d, h, w), with d = `head.channels`.
+        validation: Labeled images of other classes. The weights that did best on them are kept.
+        pretrained: Take Adam at a low rate, and freeze BatchNorm's statistics.
+        ways, shots, queries: An episode's classes, and the support and query images of each.
+        epochs, stages: The rate falls tenfold after each stage. The defaults suit Conv-4.
+        size, seed, precision, checkpoint, progress, on_step: As in `conform`.
+
+    Raises:
+        InputError: A number is out of range, or there are too few classes or images for it.
+
+    Example:
+        train, val, test = split_classes("birds")
+        meta_train(model, FRN(640), train, val, pretrained=True, ways=5, epochs=40)
     """
     images, validation = as_image_set(images), as_image_set(validation)
     curriculum = Curriculum(ways, shots, queries, epochs, stages, validate_every)
     check_curriculum(curriculum, head, images, seed, learning_rate)
     episodes = validation_episodes_of(validation, shots, validation_episodes)
-    preprocessing = preprocessing_of(model, size)
-    channels = map_shape(model, preprocessing.size, images=len(validation))[0]
+    model = unwrapped(model)
+    spec = images.input_spec(model, size)
+    channels = map_shape(model, spec.size, images=len(validation))[0]
     if channels != head.channels:
         raise InputError(f"the head takes {head.channels} channels, but the model gives {channels}")
-    trains = any(weight.requires_grad for weight in model.parameters())
-    if not trains and not any(weight.requires_grad for weight in head.parameters()):
+    if not any(weight.requires_grad for weight in (*model.parameters(), *head.parameters())):
         raise InputError("neither the model nor the head has anything to train")
 
     kind = PretrainedEpisodic if pretrained else Episodic
@@ -77,17 +82,15 @@ def meta_train(
         learning_rate=learning_rate,
         progress=progress,
     )
-    student = (MapStudent if trains else FrozenStudent)(
-        model, images, preprocessing, precision, progress
-    )
-    recipe = kind(student, settings, head.to(device_of(model)), drawn, (validation, episodes))
+    head.to(device_of(model))
+    recipe = kind(model, images, spec, precision, settings, head, drawn, (validation, episodes))
     with evaluating(head):
         if isinstance(recipe, PretrainedEpisodic):
-            with student.modes(live_statistics=False):
+            with recipe.student.modes(live_statistics=False):
                 recipe.set_temperature()
         head.train()
-        training = train("episodic", recipe, checkpoint=checkpoint)
-    record_preprocessing(model, preprocessing)
+        training = train("episodic", recipe, checkpoint=checkpoint, on_step=on_step)
+    record_input_spec(model, spec)
     return training
 
 

@@ -1,12 +1,11 @@
 """The paper's recipe: two views of an image attract each other, and repel all the others."""
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from dnc_ext.recipes.losses import nt_xent
 from dnc_ext.recipes.paper import PaperRecipe
-from dnc_ext.training.recipe import Batch, Settings, linear, momentum_sgd
+from dnc_ext.training.recipe import Batch, Settings, linear
 from dnc_ext.training.student import Student
 
 PROJECTED = 128
@@ -21,9 +20,6 @@ class SimCLR(PaperRecipe):
         width, rng = student.width(), settings.generator("head")
         self.projector = projector(width, self.protocol.simclr_hidden or width, rng)
         self.heads.append(self.projector).to(student.device)
-
-    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-        return momentum_sgd(parameters, rate)
 
     def pass_views(self) -> int:
         return 2 * self.settings.batch_size

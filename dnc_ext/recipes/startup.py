@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dnc_ext import distributed
@@ -16,9 +16,9 @@ from dnc_ext.progress import progress_bar
 from dnc_ext.recipes.losses import nt_xent
 from dnc_ext.recipes.paper import PROTOCOLS
 from dnc_ext.recipes.simclr import TEMPERATURE, projector
+from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.training.augmentation import Augmentation
-from dnc_ext.training.recipe import EPOCHS, Batch, Settings, linear, momentum_sgd
-from dnc_ext.training.source import Source, SourceRecipe
+from dnc_ext.training.recipe import EPOCHS, Batch, Settings, linear
 from dnc_ext.training.step import Step, snapshot
 from dnc_ext.training.student import Student
 
@@ -50,15 +50,11 @@ class Startup(SourceRecipe):
         self.held_target, self.kept_target = _hold_out(len(student), HELD_TARGET, rng)
         self.held_source, self.kept_source = _hold_out(len(source.images), HELD_SOURCE, rng)
         self.epoch_steps = max(1, len(self.kept_target) // settings.batch_size)
-        self.best: dict[str, Tensor] = {}
         self._start_schedule(settings.learning_rate or RATES[0], [])
 
     @staticmethod
     def default_steps(images: int, batch_size: int) -> int:
         return EPOCHS * max(1, (images - _held(images, HELD_TARGET)) // batch_size)
-
-    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-        return momentum_sgd(parameters, rate)
 
     def schedule(self, step: int) -> float:
         return float(self.plateau.get_last_lr()[0]) / self.learning_rate
@@ -85,7 +81,7 @@ class Startup(SourceRecipe):
             for rate in RATES:
                 self._start_schedule(rate, [])
                 trial = Step(self)
-                undo = snapshot(trial.changing())
+                undo = snapshot(trial.changing.values())
                 for number in range(steps):
                     trial(number)
                     advance()
@@ -103,13 +99,8 @@ class Startup(SourceRecipe):
             loss = self.held_out_loss()
             if loss < self.findings.get("held_out_loss", math.inf):
                 self.findings |= {"held_out_loss": loss, "kept_step": done}
-                self.best = {name: t.clone() for name, t in self.student.changing().items()}
+                self.keep()
         return False
-
-    def finish(self) -> None:
-        changing = self.student.changing()
-        for name, tensor in self.best.items():
-            changing[name].copy_(tensor)
 
     def state(self) -> dict[str, Tensor]:
         rate_and_losses = [self.learning_rate, *self.epoch_losses]
@@ -127,11 +118,11 @@ class Startup(SourceRecipe):
         total = torch.zeros((), device=student.device)
         with evaluating(student.model):
             for index in self.held_target.split(self.settings.batch_size):
-                batch = student.upload_all(self._target_batch(index, rng))
-                views = student.views(batch["index"], batch["draws"])
-                total += self._target_loss(views, batch) * len(index) / len(self.held_target)
+                batch = self.upload(self._target_batch(index, rng))
+                loss = self._target_loss(self.views(batch), batch)
+                total += loss * len(index) / len(self.held_target)
             for index in self.held_source.split(self.settings.batch_size):
-                batch = student.upload_all(self._source_batch(index, rng))
+                batch = self.upload(self._source_batch(index, rng))
                 total += self._source_loss(batch) * len(index) / len(self.held_source)
         distributed.broadcast([total])
         return total.nan_to_num(math.inf, math.inf).item()
@@ -148,14 +139,11 @@ class Startup(SourceRecipe):
 
     def _target_batch(self, index: Tensor, rng: np.random.Generator) -> Batch:
         index = index.repeat(2)
-        return {"index": index, "draws": self._draws(index, rng), "soft": self.soft_labels[index]}
+        return {"index": index, "draws": self.draws(rng, index), "soft": self.soft_labels[index]}
 
     def _source_batch(self, index: Tensor, rng: np.random.Generator) -> Batch:
         labels = self.source.labels[index]
-        return {"source": index, "source_draws": self._draws(index, rng), "labels": labels}
-
-    def _draws(self, index: Tensor, rng: np.random.Generator) -> Tensor:
-        return self.settings.augmentation.draw(rng, len(index), self.student.preprocessing.size)
+        return {"source": index, "source_draws": self.draws(rng, index), "labels": labels}
 
     def _target_loss(self, views: Tensor, batch: Batch) -> Tensor:
         features = torch.cat([self.student.features(half) for half in views.chunk(2)])

@@ -1,11 +1,10 @@
 """The paper's source training: cross-entropy on labeled images, from random weights."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.recipes.paper import PaperRecipe, tenths
-from dnc_ext.training.recipe import Batch, Recipe, Settings, linear, momentum_sgd
+from dnc_ext.training.recipe import Batch, Recipe, Settings, linear
 from dnc_ext.training.student import Student
 
 
@@ -21,9 +20,6 @@ class Supervised(Recipe):
         self.classifier = linear(student.width(), classes, settings.generator("classifier"))
         nn.init.zeros_(self.classifier.bias)
         self.heads.append(self.classifier.to(student.device))
-
-    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-        return momentum_sgd(parameters, rate)
 
     def schedule(self, step: int) -> float:
         return tenths(step / self.settings.steps)

@@ -1,29 +1,30 @@
 """`conform`: checks its arguments, and trains with one of the recipes for unlabeled images."""
 
 import math
-import os
 from dataclasses import replace
 from numbers import Integral
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset
 
-from dnc_ext.checkpoint_file import summary_of
-from dnc_ext.data import ImageSet, as_image_set
+from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
-from dnc_ext.models import preprocessing_of
+from dnc_ext.files import StrPath
+from dnc_ext.models import unwrapped
 from dnc_ext.ops.precision import check_precision
+from dnc_ext.progress import Progress
 from dnc_ext.recipes.byol import BYOL
 from dnc_ext.recipes.distillation import DynamicDistillation
 from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
 from dnc_ext.recipes.simclr import SimCLR
+from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.recipes.startup import Startup
-from dnc_ext.training.loop import Training, train
+from dnc_ext.training.checkpoint import earlier_findings
+from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Recipe, Settings
-from dnc_ext.training.source import Source, SourceRecipe
 from dnc_ext.training.student import Student
+from dnc_ext.training.views import Views
 
 RECIPES: dict[str, type[Recipe]] = {
     "neighbors": Neighbors,
@@ -36,7 +37,7 @@ RECIPES: dict[str, type[Recipe]] = {
 
 def conform(
     model: nn.Module,
-    images: ImageSet | Dataset,
+    images: Images,
     recipe: str = "neighbors",
     *,
     steps: int | None = None,
@@ -49,36 +50,57 @@ def conform(
     min_crop: float | None = None,
     protocol: str = "paper",
     precision: str = "auto",
-    source: ImageSet | Dataset | None = None,
+    far: float | None = None,
+    source: Images | None = None,
     source_classifier: nn.Linear | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: StrPath | None = None,
     capture: bool = True,
-    progress: bool = True,
+    progress: Progress = True,
+    on_step: OnStep | None = None,
 ) -> Training:
     """Trains, in place and on its own device, whatever requires grad in `model`.
 
-    It reads no label of `images`. The recipes "startup" and "dynamic-distillation" also need
-    `source`: labeled images of the domain that the model was trained on.
+    If torch.distributed is initialised, the ranks share each batch.
 
-    `flip` and `rotate` state that a mirror, and a quarter turn, keep an image in its class.
-    `steps`, `batch_size`, `learning_rate` and `min_crop` (the smallest share of an image's area in
-    a view) default to the recipe's, and `size` to the model's. On a GPU the step is replayed as a
-    CUDA graph, unless the model has hooks or `capture` is off. After an error, such as a loss that
-    turns NaN, the model is as it was. Progress is saved to the file `checkpoint` now and then, and
-    the same call resumes from it. If torch.distributed is initialised, the ranks share each batch.
+    Args:
+        model: Maps images (N, C, size, size) to features (N, d) or (N, d, h, w). See `prepare`.
+        images: At least two. No label of theirs is read.
+        steps, batch_size, learning_rate: Default to the recipe's, and `size` to the model's.
+        flip, rotate: Whether a mirror, and a quarter turn, keep an image in its class.
+        min_crop: The smallest share of an image's area in a view.
+        precision: Of the products: "float32", "bfloat16", or "auto" for the device's fastest.
+        far: For "neighbors": 0 to 1, in place of its judgement of how far the domain is.
+        source, source_classifier: For "startup" and "dynamic-distillation": labeled images of the
+            model's own domain, and optionally its classifier for them.
+        checkpoint: A file to save to now and then. The same call resumes from it.
+        capture: On a GPU, replay the step as a CUDA graph, unless the model has hooks.
+        progress: Whether to show it, or a function to call with (title, done, total).
+        on_step: Called with (steps taken, loss) for each step. A GPU reports 25 at a time.
+
+    Returns:
+        The resolved settings, each step's loss, and the recipe's findings and notes.
+
+    Raises:
+        InputError: An argument cannot be used, or the checkpoint is another run's.
+        DncError: The loss stopped being finite. After any error, the model is as it was.
+
+    Example:
+        prepare(model)
+        training = conform(model, load_images("tiles"), size=64)
     """
     _check_options(recipe, steps, seed, batch_size, learning_rate, min_crop)
     check_protocol(recipe, protocol)
+    if far is not None and not (recipe == "neighbors" and 0 <= far <= 1):
+        raise InputError(f"far must be from 0 to 1, and is for the recipe neighbors; got {far}")
     check_precision(precision)
-    _check_model(model)
-    kind, preprocessing = RECIPES[recipe], preprocessing_of(model, size)
-    _require_integer("size", preprocessing.size, 3)
-    images = bank_of(as_image_set(images), recipe)
+    _check_model(model := unwrapped(model))
+    kind, images = RECIPES[recipe], bank_of(as_image_set(images), recipe)
+    spec = images.input_spec(model, size)
+    _require_integer("size", spec.size, 3)
     source = _checked_source(recipe, source, source_classifier)
     batch_size = min(batch_size or kind.batch_size, len(images))
     min_crop = min_crop or kind.augmentation.min_crop
     epoch = source if source and kind.epochs_of_source else images
-    saved = None if checkpoint is None else summary_of(checkpoint)
     settings = Settings(
         steps=steps or kind.default_steps(len(epoch), batch_size),
         batch_size=batch_size,
@@ -88,21 +110,18 @@ def conform(
         progress=progress,
         steps_given=steps is not None,
         protocol=protocol,
-        earlier=saved.findings if saved else {},
+        far=far,
+        earlier=earlier_findings(checkpoint),
     )
-
-    def on_device(images: ImageSet) -> Student:
-        pixels = images.pixels(preprocessing.size, progress=settings.progress)
-        return Student(model, pixels, preprocessing, precision)
-
-    student, extra = on_device(images), []
-    student.unite()
+    student = Student(model, images.store(spec, progress=settings.progress), spec, precision)
+    extra = []
     if source:
-        labels, classes = source.require_labels(), len(source.classes)
-        extra.append(Source(on_device(source), labels, classes, source_classifier))
-    with student.modes(live_statistics=False), student.working():
+        pixels = source.store(spec, progress=settings.progress)
+        views = Views(pixels, spec, student.device, student.dtype)
+        extra.append(Source(views, source.require_labels(), len(source.classes), source_classifier))
+    with student.modes(live_statistics=False):
         chosen = kind(student, settings, *extra)
-    return train(recipe, chosen, checkpoint=checkpoint, capture=capture)
+    return train(recipe, chosen, checkpoint=checkpoint, capture=capture, on_step=on_step)
 
 
 def needs_source(recipe: str) -> bool:
@@ -117,7 +136,7 @@ def _kind(recipe: str) -> type[Recipe]:
 
 
 def _checked_source(
-    recipe: str, source: ImageSet | Dataset | None, classifier: nn.Linear | None
+    recipe: str, source: Images | None, classifier: nn.Linear | None
 ) -> ImageSet | None:
     if not needs_source(recipe):
         if source is not None or classifier is not None:

@@ -3,45 +3,39 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dnc_ext.data.pixel_file import PixelFile
-from dnc_ext.training.placement import RemotePixels
+from dnc_ext.data import PixelStore
 from dnc_ext.training.step import Step
 
 DIGEST_VALUES = 2**24  # of a tensor, brought to the host at a time
 DIGEST_PREFIX = "sha256:"
 
-Values = Tensor | PixelFile | RemotePixels
-
 
 def identify(name: str, step: Step) -> dict[str, Any]:
     """JSON values, taken before the first step. A refusal names the first that differs."""
-    student, settings = step.student, asdict(step.settings)
-    augmentation = settings.pop("augmentation")
-    del settings["progress"], settings["earlier"]
+    student = step.student
     run = {
         "recipe": name,
-        **asdict(student.preprocessing),
-        "images": student.pixels,
-        **settings,
-        **augmentation,
+        **student.spec.as_json(),
+        "images": student.images.store,
+        **step.settings.deciding(),
+        "precision": student.precision,
         **step.recipe.inputs,
         "weights": _digest([*student.model.parameters(), *student.model.buffers()]),
-        "trained tensors": _digest([torch.tensor(list(" ".join(step.named_changing()).encode()))]),
+        "trained tensors": _digest([torch.tensor(list(" ".join(step.changing).encode()))]),
     }
     return json.loads(json.dumps(run, default=_as_json))
 
 
-def _as_json(value: Any) -> Any:
-    return _digest([value]) if isinstance(value, Values) else value.item()  # or a NumPy number
+def _as_json(value: Any) -> Any:  # a tensor, or a NumPy number
+    return _digest([value]) if isinstance(value, Tensor | PixelStore) else value.item()
 
 
-def _digest(tensors: Iterable[Values]) -> str:
+def _digest(tensors: Iterable[Tensor | PixelStore]) -> str:
     hashed = hashlib.sha256()
     for tensor in tensors:
         hashed.update(f"{list(tensor.shape)}".encode())

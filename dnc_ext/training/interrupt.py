@@ -1,28 +1,31 @@
-"""Ctrl-C, put off until a step is whole."""
+"""Ctrl-C and SIGTERM, put off until a step is whole and saved."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+USUAL = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
 
 @contextmanager
-def deferring_interrupt(wanted: bool) -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event that this yields. A second one interrupts as usual."""
-    event = threading.Event()
-    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if not (wanted and usual and threading.current_thread() is threading.main_thread()):
-        yield event
-        return
+def deferring_signals(wanted: bool) -> Iterator[set[int]]:
+    """Each signal is first only added to the set that this yields, and ends the program as the
+    block does. A second one acts at once. A handler of the program's own is left alone."""
+    caught: set[int] = set()
+    wanted = wanted and threading.current_thread() is threading.main_thread()
+    ours = [number for number in USUAL if wanted and signal.getsignal(number) is USUAL[number]]
 
-    def note(*_: object) -> None:
-        event.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    def note(number: int, _: object) -> None:
+        caught.add(number)
+        signal.signal(number, USUAL[signal.Signals(number)])
 
-    signal.signal(signal.SIGINT, note)
+    for number in ours:
+        signal.signal(number, note)
     try:
-        yield event
+        yield caught
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if event.is_set():
-        raise KeyboardInterrupt
+        for number in ours:
+            signal.signal(number, USUAL[number])
+    if caught:
+        raise KeyboardInterrupt if signal.SIGINT in caught else SystemExit(128 + signal.SIGTERM)

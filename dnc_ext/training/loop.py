@@ -1,7 +1,8 @@
 """The one training loop, which runs any recipe."""
 
+import logging
 import math
-import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -9,18 +10,21 @@ import torch
 
 from dnc_ext import distributed
 from dnc_ext.errors import DncError
+from dnc_ext.files import StrPath
 from dnc_ext.layers.tracing import is_watched
-from dnc_ext.models import record_preprocessing
+from dnc_ext.models import record_input_spec
 from dnc_ext.progress import progress_bar
 from dnc_ext.training.capture import has_graphs
-from dnc_ext.training.checkpoint import Checkpoint, Position
+from dnc_ext.training.checkpoint import Checkpoint
 from dnc_ext.training.identity import identify
-from dnc_ext.training.interrupt import deferring_interrupt
-from dnc_ext.training.memory import returning_memory, weighing_step
+from dnc_ext.training.interrupt import deferring_signals
+from dnc_ext.training.memory import RETURNING, tune, weighing_step
 from dnc_ext.training.recipe import Recipe
 from dnc_ext.training.step import Step, snapshot
 
 GPU_READ_STEPS = 25  # the host waits for a GPU's losses only this often
+
+OnStep = Callable[[int, float], object]  # is told the number of steps taken, and the last loss
 
 
 @dataclass(frozen=True)
@@ -53,40 +57,42 @@ def train(
     name: str,
     recipe: Recipe,
     *,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: StrPath | None = None,
     capture: bool = True,
+    on_step: OnStep | None = None,
 ) -> Training:
     """Trains the recipe's model and heads in place. An error leaves them as they were.
 
-    So does Ctrl-C if there is a `checkpoint`, from which the same call then resumes.
+    So do Ctrl-C and SIGTERM if there is a `checkpoint`, from which the same call then resumes.
     """
     student, settings, step = recipe.student, recipe.settings, Step(recipe)
-    if distributed.ranks() > 1:
-        distributed.require_same(identify(name, step), student.device)
-        distributed.require_same({"checkpoint": checkpoint is None}, student.device)
-        distributed.broadcast(recipe.heads.state_dict().values())
-    saved = None if checkpoint is None else Checkpoint(checkpoint, name, step)
-    undo = snapshot(step.changing())
-    with student.modes(recipe.live_statistics, recipe.dropout), student.working():
+    with student.modes(recipe.live_statistics, recipe.dropout):
+        if distributed.ranks() > 1:
+            distributed.require_same(identify(name, step) | {"checkpoint": checkpoint is None})
+            distributed.broadcast(recipe.heads.state_dict().values())
+        saved = None if checkpoint is None else Checkpoint(checkpoint, name, step)
+        undo = snapshot(step.changing.values())
         try:
             _tune(recipe)
             captured = capture and _can_capture(recipe) and step.capture()
-            losses = _take_steps(step, saved)
+            losses = _take_steps(step, saved, on_step)
             coverage, kernels = student.network.coverage, student.network.kernels
             recipe.finish()
-            distributed.broadcast(step.changing())
+            distributed.broadcast(step.changing.values())
         except BaseException as error:
             if saved or isinstance(error, Exception):
                 undo()
             raise
         finally:
             step.optimizer.zero_grad()
-    record_preprocessing(student.model, student.preprocessing)
+    record_input_spec(student.model, student.spec)
+    for note in recipe.notes:
+        logging.getLogger(__name__).info(f"note: {note}")
     return Training(
         recipe=name,
         images=len(student),
         steps=settings.steps,
-        size=student.preprocessing.size,
+        size=student.spec.size,
         seed=settings.seed,
         batch_size=settings.batch_size,
         learning_rate=step.peak_rate,
@@ -106,47 +112,49 @@ def train(
     )
 
 
-def _take_steps(step: Step, saved: Checkpoint | None) -> list[float]:
+def _take_steps(step: Step, saved: Checkpoint | None, on_step: OnStep | None) -> list[float]:
     recipe, steps = step.recipe, step.settings.steps
-    position = saved.resume() if saved else Position()
-    losses, first = position.losses, len(position.losses)
-    device = step.student.device
-    if not losses:
-        returning_memory(device)  # `begin` may take steps, before their size is known
+    losses, done = saved.resume() if saved else ([], False)
+    if not (first := len(losses)):
+        tune(RETURNING)  # `begin` may take steps, before their size is known
         recipe.begin()
     # Ranks wait for each other at each step anyway, to agree on whether to go on.
-    read_steps = 1 if device.type == "cpu" or distributed.ranks() > 1 else GPU_READ_STEPS
+    waits = step.student.device.type == "cpu" or distributed.ranks() > 1
+    pending, read_steps = [], 1 if waits else GPU_READ_STEPS
     with (
-        progress_bar(recipe.title, steps - len(losses), step.settings.progress) as advance,
-        deferring_interrupt(saved is not None) as interrupt,
+        progress_bar(recipe.title, steps - first, step.settings.progress) as advance,
+        deferring_signals(saved is not None) as signals,
     ):
-        while not position.done:
-            numbers, pending = range(len(losses), min(len(losses) + read_steps, steps)), []
-            for number in numbers:
-                with weighing_step(device) if number == first else nullcontext():
-                    pending.append(step(number))
-                position.done = bool(recipe.after_step(number)) or number == steps - 1
-                if position.done:
-                    break
-            position.done, interrupted = distributed.anywhere(
-                [position.done, interrupt.is_set()], device
-            )
+        for number in range(first, first if done else steps):
+            with weighing_step() if number == first else nullcontext():
+                pending.append(step(number))
+            done = bool(recipe.after_step(number)) or number == steps - 1
+            if not done and len(pending) < read_steps:
+                continue
             for loss in torch.stack(pending).tolist():
                 if not math.isfinite(loss):
-                    raise _diverged(f"the loss became {loss}", len(losses))
+                    raise _diverged(f"the loss became {loss}", len(losses), step)
                 losses.append(loss)
+                if on_step is not None:
+                    on_step(len(losses), loss)
             advance(len(pending), f"loss {losses[-1]:.3f}")
-            if position.done and not all(weight.isfinite().all() for weight in step.parameters):
-                raise _diverged("a weight stopped being finite", len(losses) - 1)
-            if saved and (position.done or interrupted or saved.due()):
-                saved.save(position)
-            if interrupted:
-                raise KeyboardInterrupt
+            pending.clear()
+            ended, caught = zip(*distributed.gathered((done, set(signals))), strict=True)
+            done, stopped = any(ended), any(caught)
+            signals.update(*caught)
+            if done and not all(weight.isfinite().all() for weight in step.parameters):
+                raise _diverged("a weight stopped being finite", number, step)
+            if saved and (done or stopped or saved.due()):
+                saved.save(losses, done)
+            if done or stopped:
+                break
     return losses
 
 
-def _diverged(what: str, number: int) -> DncError:
+def _diverged(what: str, number: int, step: Step) -> DncError:
     remedy = "try a lower learning rate" if number else "check the model's weights"
+    if step.student.dtype == torch.float16:
+        remedy += ", or the precision float32"
     return DncError(f"{what} at step {number + 1}, so the model is left as it was; {remedy}")
 
 
@@ -159,6 +167,6 @@ def _can_capture(recipe: Recipe) -> bool:
 
 def _tune(recipe: Recipe) -> None:
     """Chooses the kernels for the batch that the model will see in each step."""
-    student, size = recipe.student, recipe.student.preprocessing.size
+    student, size = recipe.student, recipe.student.spec.size
     views = math.ceil(recipe.pass_views() / distributed.ranks())
-    _shape = views, student.pixels.shape[-1], size, size
+    _shape = views, student.spec.channels, size, size

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -16,57 +17,57 @@ USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 
 RETURNING = USUAL | {M_MMAP_THRESHOLD: 1 << 20}
 MOST_KEPT_BYTES = 1.2e9  # of a step's saved tensors; with more, a kept heap would near 4 GB
 
+_allowed = ContextVar("tuning the allocator", default=False)
+
 
 @contextmanager
-def reusing_memory(device: torch.device) -> Iterator[None]:
-    """glibc hands each large freed tensor back to the system, which faults it in again page by
-    page. In this context it keeps them; on leaving, it hands back all that is free."""
-    if not _uses_glibc(device):
-        yield
-        return
-    _tune(KEEPING)
+def reusing_memory() -> Iterator[None]:
+    """Speeds up training on a CPU under glibc, which otherwise hands each large freed tensor back
+    to the system and faults it in again. The commands use this; no library call does.
+
+    It affects the whole process, and glibc never again tunes its thresholds by itself.
+
+        with reusing_memory():
+            conform(model, images)
+    """
+    token = _allowed.set(platform.libc_ver()[0] == "glibc")
+    tune(KEEPING)
     try:
         yield
     finally:
-        _tune(USUAL)
-        ctypes.CDLL(None).malloc_trim(0)
+        tune(USUAL)
+        _allowed.reset(token)
 
 
 @contextmanager
-def weighing_step(device: torch.device) -> Iterator[None]:
-    """For the first step within `reusing_memory`: ends the reuse if the step is large.
+def weighing_step() -> Iterator[None]:
+    """For the first step: ends the reuse if the step is large.
 
     A kept heap grows to about twice its tensors. An aligned request is padded, so it does not fit
     the hole that a tensor of its own size left, and small blocks keep the holes from merging.
     """
-    if not _uses_glibc(device):
+    if not _allowed.get():
         yield
         return
     saved: dict[int, int] = {}  # the bytes at each address
 
     def weigh(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided:
+        if tensor.layout == torch.strided and tensor.is_cpu:
             storage = tensor.untyped_storage()
             saved[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    _tune(RETURNING)
+    tune(RETURNING)
     with saved_tensors_hooks(weigh, lambda tensor: tensor):
         yield
     if sum(saved.values()) <= MOST_KEPT_BYTES:
-        _tune(KEEPING)
+        tune(KEEPING)
 
 
-def returning_memory(device: torch.device) -> None:
-    """Within `reusing_memory`: ends the reuse until a step has been weighed."""
-    if _uses_glibc(device):
-        _tune(RETURNING)
-
-
-def _uses_glibc(device: torch.device) -> bool:
-    return device.type == "cpu" and platform.libc_ver()[0] == "glibc"
-
-
-def _tune(settings: dict[int, int]) -> None:
-    for setting in settings.items():
-        ctypes.CDLL(None).mallopt(*setting)
+def tune(settings: dict[int, int]) -> None:
+    """Within `reusing_memory` only. Also hands back all that is free."""
+    if _allowed.get():
+        libc = ctypes.CDLL(None)
+        for setting in settings.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)

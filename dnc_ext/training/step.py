@@ -1,18 +1,15 @@
-"""One training step, from image indices to updated weights, and its replay as a CUDA graph."""
+"""One training step, from image indices to updated weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from dnc_ext import distributed
+from dnc_ext import devices, distributed
 from dnc_ext.errors import InputError
 from dnc_ext.training.augmentation import rotate
 from dnc_ext.training.capture import record_cuda_graph
-from dnc_ext.training.placement import RemotePixels
-from dnc_ext.training.recipe import Batch, Recipe
-from dnc_ext.training.source import SourceRecipe
-from dnc_ext.training.student import changing
+from dnc_ext.training.recipe import Batch, Recipe, changing
 
 FIRST_LOSS_SCALE = 2.0**12  # torch starts at 2¹⁶, and would skip the first of only 60 steps
 
@@ -22,17 +19,18 @@ class Step:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.student, self.settings = recipe, recipe.student, recipe.settings
-        everything = (*self.student.model.parameters(), *recipe.heads.parameters())
-        self.parameters = [parameter for parameter in everything if parameter.requires_grad]
+        # What an update writes to, apart from the optimiser's state.
+        self.changing = changing(self.student.model, "model") | changing(recipe.heads, "heads")
+        self.parameters = [tensor for tensor in self.changing.values() if tensor.requires_grad]
         if self.peak_rate > torch.finfo(torch.float32).max:
             raise InputError(f"the learning rate {self.peak_rate} is past the range of float32")
         self.rate = torch.zeros((), device=self.student.device)
-        self.optimizer = recipe.optimizer(self.parameters, self.rate)
-        self.scaler = self._new_scaler()
+        self.optimizer, self.scaler = recipe.optimizer(self.parameters, self.rate), self._scaler()
         if self.scaler.is_enabled() and isinstance(self.optimizer, torch.optim.SGD):
             for parameter in self.parameters:  # fused SGD leaves it unset if it skips a first step
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        self._update, self._captured = self.update, False
+        self._buffers: Batch = {}
+        self._replay: Callable[[], Tensor] | None = None
 
     @property
     def peak_rate(self) -> float:
@@ -40,46 +38,39 @@ class Step:
 
     def __call__(self, number: int) -> Tensor:
         if self.recipe.dropout:
-            rng = self.settings.generator("dropout", number)
-            self.student.seed_dropout(int(rng.integers(2**62)) + distributed.rank())
+            seed = int(self.settings.generator("dropout", number).integers(2**62))
+            devices.seed(self.student.device, seed + distributed.rank())
         self.rate.fill_(self.peak_rate * self.recipe.schedule(number))
-        batch = self.draw(number)
+        batch = self.draw(number, fetch=self._replay is not None)
         # Two cards may round a teacher differently, and then choose other neighbours.
         distributed.broadcast([self.rate, *batch.values()])
-        return self._update(batch)
+        if self._replay is None:
+            return self.update(batch)
+        for name, tensor in batch.items():
+            self._buffers[name].copy_(tensor)
+        return self._replay().clone()
 
-    def draw(self, number: int) -> Batch:
-        """Everything random, and everything else that changes from step to step."""
-        batch = self.recipe.draw(number)
+    def draw(self, number: int, fetch: bool = False) -> Batch:
+        """All that changes from step to step. `fetch` adds the images that a graph cannot reach."""
+        batch, generator = self.recipe.draw(number), self.settings.generator
         if "draws" not in batch:
-            rng, size = self.settings.generator("views", number), self.student.preprocessing.size
-            batch["draws"] = self.settings.augmentation.draw(rng, len(batch["index"]), size)
+            batch["draws"] = self.recipe.draws(generator("views", number), batch["index"])
         if self.settings.augmentation.rotate:
-            rng = self.settings.generator("quarters", number)
-            batch["quarters"] = torch.from_numpy(rng.integers(4, size=len(batch["index"])))
-        return self.student.upload_all(batch | self._fetch(batch) if self._captured else batch)
-
-    def _fetch(self, batch: Batch) -> Batch:
-        """The batch's images that are not on the device, since a CUDA graph cannot read them."""
-        wanted = {"pixels": (self.student.pixels, batch["index"])}
-        if isinstance(self.recipe, SourceRecipe):
-            wanted["source_pixels"] = self.recipe.source.images.pixels, batch["source"]
-        return {
-            name: pixels[index]
-            for name, (pixels, index) in wanted.items()
-            if isinstance(pixels, RemotePixels)
-        }
+            quarters = generator("quarters", number).integers(4, size=len(batch["index"]))
+            batch["quarters"] = torch.from_numpy(quarters)
+        for name, images in self.recipe.image_sets.items():
+            if fetch and images.store.resident is None:
+                batch[f"{name}_pixels"] = images.store[batch[name]]
+        return self.recipe.upload(batch)
 
     @torch.enable_grad()
     def update(self, batch: Batch) -> Tensor:
         """The device's work, the same for every batch."""
         self.optimizer.zero_grad()
-        views = self.student.views(batch["index"], batch["draws"], batch.get("pixels"))
+        views = self.recipe.views(batch)
         if "quarters" in batch:
             views = rotate(views, batch["quarters"])
-        with self.student.spreading():
-            loss = self.recipe.loss(views, batch)
-        if not loss.requires_grad:
+        if not (loss := self.recipe.loss(views, batch)).requires_grad:
             raise InputError("the model's features depend on no parameter that requires grad")
         self.scaler.scale(loss).backward()
         distributed.average([p.grad for p in self.parameters if p.grad is not None])
@@ -87,49 +78,32 @@ class Step:
         self.scaler.update()
         return loss.detach()
 
-    def changing(self) -> list[Tensor]:
-        """What an update writes to, apart from the optimiser's state."""
-        return list(self.named_changing().values())
-
-    def named_changing(self) -> dict[str, Tensor]:
-        parts = {"model": changing(self.student.model), "heads": changing(self.recipe.heads)}
-        return {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()}
-
     def capture(self) -> bool:
-        """Before the first step: makes every step a replay of one update, on fixed buffers."""
-        self._captured = True
-        buffers = {name: tensor.clone() for name, tensor in self.draw(0).items()}
-        restore, scaling = snapshot(self.changing()), self.scaler.state_dict()
-        replay = record_cuda_graph(lambda: self.update(buffers))
+        """Before the first step: tries to make every step a replay of one update."""
+        self._buffers = {name: t.clone() for name, t in self.draw(0, fetch=True).items()}
+        restore, scaling = snapshot(self.changing.values()), self.scaler.state_dict()
+        self._replay = record_cuda_graph(lambda: self.update(self._buffers))
         restore()  # recording runs the update, and that must not count
         for state in self.optimizer.state.values():
             for tensor in state.values():
                 tensor.zero_()
-        if replay is None:  # which may have left the scaler half-way through a step
-            self._captured, self.scaler = False, self._new_scaler()
-            return False
+        if self._replay is None:  # which may have left the scaler half-way through a step
+            self.scaler = self._scaler()
         self.scaler.load_state_dict(scaling)
+        return self._replay is not None
 
-        def update(batch: Batch) -> Tensor:
-            for name, tensor in batch.items():
-                buffers[name].copy_(tensor)
-            return replay().clone()
-
-        self._update = update
-        return True
-
-    def _new_scaler(self) -> torch.amp.GradScaler:
+    def _scaler(self) -> torch.amp.GradScaler:
         """Small gradients vanish in float16, unless the loss is scaled up."""
         narrow = self.student.dtype == torch.float16
         return torch.amp.GradScaler(self.student.device.type, FIRST_LOSS_SCALE, enabled=narrow)
 
 
-def snapshot(tensors: list[Tensor]) -> Callable[[], None]:
+def snapshot(tensors: Iterable[Tensor]) -> Callable[[], None]:
     """Returns a function that gives the tensors their present values back, in place."""
-    saved = [tensor.detach().clone() for tensor in tensors]
+    saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
 
     def restore() -> None:
-        for tensor, value in zip(tensors, saved, strict=True):
-            tensor.detach().copy_(value)
+        for tensor, value in saved:
+            tensor.copy_(value)
 
     return restore

@@ -102,7 +102,9 @@ def test_the_steps_are_those_of_a_plain_torch_loop():
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 6, 8])
     for batch in map(Step(recipe).draw, range(10)):
-        logits = plain[1](plain[0](student.views(batch["index"], batch["draws"])).mean((2, 3)))
+        logits = plain[1](
+            plain[0](student.images.augmented(batch["index"], batch["draws"])).mean((2, 3))
+        )
         optimizer.zero_grad()
         F.cross_entropy(logits, labels[batch["index"]]).backward()
         optimizer.step()

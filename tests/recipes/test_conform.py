@@ -1,11 +1,10 @@
+import builtins
 import copy
 import dataclasses
 import functools
 import json
 import math
-import platform
-import resource
-from pathlib import Path
+import warnings
 
 import numpy as np
 import pytest
@@ -15,28 +14,25 @@ from torch import nn
 
 from dnc_ext import progress
 from dnc_ext.adapt import prepare
-from dnc_ext.data import load_digits, normalize
+from dnc_ext.data import as_image_set, load_digits, normalize
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.models import preprocessing_of
 from dnc_ext.ops import native
 from dnc_ext.ops.augment import augment_reference, normalising_affine
 from dnc_ext.recipes import RECIPES, byol, conform, needs_source
-from dnc_ext.recipes.neighbors import anchors as anchoring
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.anchors import Anchors
 from dnc_ext.recipes.neighbors.collage import collage
 from dnc_ext.recipes.neighbors.describe import describe, inner_layers
-from dnc_ext.recipes.neighbors.judge import Judgement
-from dnc_ext.training import memory
+from dnc_ext.recipes.source import Source
+from dnc_ext.recipes.unlabeled import bank_of
 from dnc_ext.training.loop import train
-from dnc_ext.training.memory import reusing_memory
 from dnc_ext.training.recipe import Settings
-from dnc_ext.training.source import Source
 from dnc_ext.training.step import Step
 from dnc_ext.training.student import Student
+from dnc_ext.training.views import Views
 
 SIZE = 8
-needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
@@ -74,15 +70,19 @@ def run(model, images, recipe="neighbors", **options):
     return conform(model, images, recipe, **defaults | options)
 
 
-def make_step(model, images, recipe, steps=4):
-    kind = RECIPES[recipe]
-    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE), "float32")
-    extra = []
+def far(recipe):
+    """Options with which the default recipe uses all its parts."""
+    return {"far": 1} if recipe == "neighbors" else {}
+
+
+def make_step(model, images, recipe, steps=4, **settings):
+    kind, spec, extra = RECIPES[recipe], images.input_spec(model, SIZE), []
+    student = Student(model, images.store(spec), spec, "float32")
     if needs_source(recipe):
-        pictures = Student(model, source_images().pixels(SIZE), student.preprocessing)
+        pictures = Views(source_images().store(spec), spec, student.device, student.dtype)
         extra.append(Source(pictures, source_images().labels, 10))
     with student.modes(kind.live_statistics):
-        return Step(kind(student, Settings(steps, 8, 0, kind.augmentation), *extra))
+        return Step(kind(student, Settings(steps, 8, 0, kind.augmentation, **settings), *extra))
 
 
 def state(model):
@@ -127,12 +127,12 @@ def test_the_loss_falls(images):
 
 
 @pytest.mark.parametrize("recipe", ["neighbors", "simclr"])
-def test_matches_a_plain_pytorch_loop(images, recipe, monkeypatch):
+def test_matches_a_plain_pytorch_loop(images, recipe):
     """Unfused modules, torch's augmentation, and its optimisers and schedulers, on our draws."""
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(0.5, 0))
+    half = {"far": 0.5} if recipe == "neighbors" else {}
     model, plain = small_model(), small_model().train(recipe == "simclr")
     plain[-3].eval()
-    source = make_step(small_model(), images, recipe, steps=10)
+    source = make_step(small_model(), images, recipe, steps=10, **half)
     parameters = [p for p in plain.parameters() if p.requires_grad]
     if recipe == "simclr":
         head = source.recipe.projector
@@ -178,7 +178,7 @@ def test_matches_a_plain_pytorch_loop(images, recipe, monkeypatch):
         optimizer.step()
         if recipe == "neighbors" or number == 4:  # an epoch is five steps
             scheduler.step()
-    training = run(model, images, recipe, steps=10)
+    training = run(model, images, recipe, steps=10, **half)
     assert training.losses == pytest.approx([loss.item() for loss in losses], rel=1e-3)
     torch.testing.assert_close(state(model), state(plain), atol=5e-4, rtol=1e-3)
 
@@ -199,22 +199,15 @@ def test_descriptions_match_numpy_for_every_method(images):
         assert not model[6]._forward_pre_hooks
 
 
-@pytest.mark.parametrize(("far", "passes", "steps"), [(0, 2, 10), (0.5, 2, 20), (1, 6, 30)])
-def test_steps_rate_and_teacher_follow_the_judgement(images, monkeypatch, far, passes, steps):
-    seen = []
-    for name, value in ("NEAR_STEPS", 10), ("FAR_STEPS", 30), ("LEAST_STEPS_TO_REVIEW", 0):
-        monkeypatch.setattr(neighbors, name, value)
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(far, 0))
-    monkeypatch.setattr(neighbors, "describe", lambda *a: seen.append(describe(*a)) or seen[-1])
-    training = run(small_model(), images, steps=None)
-    assert len({description.output.sum().item() for description in seen}) == passes
-    assert training.steps == len(training.losses) == steps
+@pytest.mark.parametrize(("far", "steps", "looks"), [(0, 60, 2), (0.1, 84, 2), (1, 90, 4)])
+def test_a_farther_domain_gets_more_steps_and_looks_and_a_higher_rate(far, steps, looks):
+    told, images = [], load_digits().split(90)[0]
+    training = run(small_model(), images, steps=None, far=far, progress=lambda *a: told.append(a))
+    assert (training.steps, told.count(("Describing", 90, 90))) == (steps, looks)
     assert training.learning_rate == pytest.approx(0.003 + 0.039 * far)
-    assert (training.findings["kept"], training.notes) == (1, [])
 
 
 def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))
     rng = np.random.default_rng(99)
     pictures = torch.from_numpy(np.stack([collage(rng, SIZE) for _ in range(50)]))
     pictures, drifts = normalize(pictures, preprocessing_of(small_model(), SIZE)), []
@@ -222,7 +215,7 @@ def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monk
         monkeypatch.setattr(neighbors, "ANCHOR_WEIGHT", weight)
         model = small_model().eval()
         before = model(pictures)
-        run(model, images, steps=30)
+        run(model, images.split(16)[0], steps=30, far=1)  # too few for the guard to step in
         drifts.append((model(pictures) - before).norm())
     assert drifts[1] < drifts[0] / 2
 
@@ -240,20 +233,17 @@ def test_anchors_leave_out_the_collages_most_like_the_images(images):
     )
 
 
-def test_large_anchors_are_enlarged(images, monkeypatch):
-    monkeypatch.setattr(anchoring, "LARGEST_SIDE", SIZE // 2)
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))
-    step = make_step(small_model(), images, "neighbors")
-    assert step.recipe.anchors.pixels.shape[1:] == (SIZE // 2, SIZE // 2, 3)
-    assert step.recipe.anchors.views(torch.arange(2)).shape == (2, 3, SIZE, SIZE)
+def test_anchors_are_enlarged_to_a_large_size(images):
+    model, sides = small_model("norm"), set()
+    model.register_forward_pre_hook(lambda _, inputs: sides.add(inputs[0].shape[2:]))
+    run(model, images.split(2)[0], size=130, steps=1, far=1)
+    assert sides == {(130, 130)}
 
 
-def test_the_guard_stops_and_undoes_a_harmful_run(monkeypatch):
-    images = load_digits().split(200)[0]
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(0, 1))
-    monkeypatch.setattr(neighbors, "neighbor_loss", lambda features, _: features.var(0).sum())
-    model = small_model()
-    training = run(model, images, steps=40, learning_rate=1.0)
+def test_the_guard_stops_and_undoes_a_harmful_run():
+    pixels = load_digits().split(200)[0].pixels(SIZE).permute(0, 3, 1, 2)
+    symmetric = torch.utils.data.TensorDataset(pixels.maximum(pixels.flip(3)))  # so, stable
+    training = run(small_model(), symmetric, steps=40, learning_rate=10.0)
     assert len(training.losses) < 40
     assert [note.split()[0] for note in training.notes] == ["Stopped", "Kept"]
     assert training.findings["kept"] < 1
@@ -317,9 +307,36 @@ def test_fewer_images_than_a_batch(images, recipe, count):
     assert (training.batch_size, len(training.losses)) == (count, 4)
 
 
-def test_a_large_set_is_cut_to_the_bank(images, monkeypatch):
-    monkeypatch.setattr(neighbors.Neighbors, "max_images", 16)
-    assert run(small_model(), images).images == 16
+def test_a_large_set_is_cut_to_the_bank():
+    many = as_image_set(torch.utils.data.TensorDataset(torch.zeros(5000, 3, 1, 1)))
+    assert [len(bank_of(many, recipe)) for recipe in ("neighbors", "simclr")] == [4096, 5000]
+
+
+def test_a_function_is_told_each_loss_and_the_progress(images, capsys):
+    losses, told = [], []
+    callbacks = {"on_step": lambda *a: losses.append(a), "progress": lambda *a: told.append(a)}
+    training = run(small_model(), images, **callbacks)
+    assert losses == list(enumerate(training.losses, 1))
+    assert told[-4:] == [("Conforming", done, 4) for done in (1, 2, 3, 4)]
+    assert not capsys.readouterr().err
+
+
+def test_a_notebook_gets_one_line_for_a_stage_and_no_warning(images, monkeypatch, capsys):
+    monkeypatch.setattr(builtins, "get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)
+    with warnings.catch_warnings(action="error"):
+        run(small_model(), images, "simclr", progress=True)
+    *_, last, end = capsys.readouterr().err.split("\n")
+    assert (last.split("\r")[-1].split(",")[0], end) == ("Conforming 4/4", "")
+
+
+def test_notes_are_logged(images, caplog):
+    with caplog.at_level("INFO", "dnc_ext"):
+        (note,) = run(small_model(), images.split(6)[0]).notes
+    assert caplog.messages == [f"note: {note}"]
+
+
+def test_a_compiled_model_trains_as_the_plain_one(images):
+    assert run(torch.compile(small_model()), images) == run(small_model(), images)
 
 
 def test_modes_record_and_progress(images, monkeypatch, capsys):
@@ -391,44 +408,6 @@ def test_without_our_kernels(images, monkeypatch):
     monkeypatch.setattr(native, "available", lambda device: False)
     monkeypatch.delattr(native, "launch")
     assert run(models[1], images).losses == pytest.approx(expected, rel=1e-3)
-
-
-def resident_megabytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
-
-
-@needs_glibc
-def test_freed_tensors_stay_mapped_only_while_training():
-    with reusing_memory(torch.device("cpu")):
-        block = torch.ones(32 << 20)
-        held = resident_megabytes()
-        del block
-        assert resident_megabytes() > held - 32
-    assert resident_megabytes() < held - 96
-
-
-@needs_glibc
-@pytest.mark.parametrize(("limit", "kept"), [(1e9, True), (1e3, False)])
-def test_only_a_small_step_keeps_its_memory(images, monkeypatch, limit, kept):
-    tuned = []
-    monkeypatch.setattr(memory, "MOST_KEPT_BYTES", limit)
-    monkeypatch.setattr(memory, "_tune", tuned.append)
-    run(small_model(), images, "simclr")
-    *_, before_the_steps = tuned[: -2 - kept]
-    first_step_onward = tuned[-2 - kept :]
-    assert before_the_steps == memory.RETURNING
-    assert first_step_onward == [memory.RETURNING, *[memory.KEEPING] * kept, memory.USUAL]
-
-
-def test_an_epoch_is_shuffled_once(monkeypatch):
-    settings = Settings(8, 3, seed=77, augmentation=RECIPES["simclr"].augmentation)
-    expected = [settings.generator("epoch", epoch).permutation(13)[:12] for epoch in (0, 1)]
-    calls, generator = [], Settings.generator
-    monkeypatch.setattr(Settings, "generator", lambda *key: calls.append(key) or generator(*key))
-    settings.shuffled_batch(0, 13).zero_()  # a caller may write to its batch
-    batches = [settings.shuffled_batch(step, 13) for step in range(8)]
-    assert torch.cat(batches).tolist() == np.concatenate(expected).tolist()
-    assert len(calls) == 2
 
 
 def test_a_step_on_each_backend(device, images):

@@ -1,6 +1,7 @@
 """Training on each kind of card: on a stand-in and, where there is one, on a real GPU."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from dnc_ext.devices import choose_device
 from dnc_ext.errors import DncWarning, InputError, out_of_memory
 from dnc_ext.ops import native
 from dnc_ext.training import step
-from tests.recipes.test_conform import changed, each_recipe, make_step, run, small_model, state
+from tests.recipes.test_conform import changed, each_recipe, far, make_step, run, small_model, state
 from tests.training.card import Card, Operations
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -47,7 +48,7 @@ def test_a_graph_without_our_kernels_trains_as_eager_steps_do(
     images, recipe, precision, monkeypatch
 ):
     Card(monkeypatch, T4)
-    options = {"precision": precision, "learning_rate": 0.01, "steps": 3}
+    options = {"precision": precision, "learning_rate": 0.01, "steps": 3, **far(recipe)}
     (eager, expected), (graph, found) = pair_of_runs(images, recipe, **options)
     assert (eager.captured, graph.captured) == (False, True)
     assert graph.precision == {"auto": "float16"}.get(precision, precision)
@@ -57,7 +58,7 @@ def test_a_graph_without_our_kernels_trains_as_eager_steps_do(
 
 @each_recipe
 def test_drawing_a_batch_never_waits_for_the_device(images, recipe):
-    drawing = make_step(small_model(), images, recipe)
+    drawing = make_step(small_model(), images, recipe, **far(recipe))
     with Operations() as operations:
         drawing.draw(1)
     assert not operations.waits()
@@ -97,11 +98,11 @@ def test_out_of_memory_is_no_failed_capture(images, monkeypatch, during_capture)
 
 
 def test_out_of_memory_is_known_on_each_device():
-    with pytest.raises(RuntimeError) as on_the_cpu:
-        torch.empty(2**60, dtype=torch.uint8)
+    with ThreadPoolExecutor() as pool:  # glibc gives a thread whose request fails another heap
+        on_the_cpu = pool.submit(torch.empty, 2**60, dtype=torch.uint8).exception()
     on_mps = RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GB)")
     in_cublas = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`")
-    assert all(map(out_of_memory, (on_the_cpu.value, on_mps, in_cublas, MemoryError())))
+    assert all(map(out_of_memory, (on_the_cpu, on_mps, in_cublas, MemoryError())))
     assert not out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
 
 
@@ -136,7 +137,7 @@ def test_no_float64_which_mps_lacks(images, recipe, monkeypatch):
     model = small_model()
     monkeypatch.setattr(native, "available", lambda device: False)
     with Operations() as operations:
-        run(model, images, recipe, steps=1, rotate=True)
+        run(model, images, recipe, steps=1, rotate=True, **far(recipe))
     results = [(func, result) for func, *_, result in operations.ran if torch.is_tensor(result)]
     assert not [func for func, result in results if result.dtype == torch.float64]
 
@@ -181,7 +182,7 @@ def test_a_cuda_graph_trains_as_eager_steps_do(images, recipe, kernels, monkeypa
         monkeypatch.setattr(native, "available", lambda device: False)
     if kernels == "float16":
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: T4)
-    options = {"steps": 60, "precision": "auto", "learning_rate": 0.01}
+    options = {"steps": 60, "precision": "auto", "learning_rate": 0.01, **far(recipe)}
     (eager, _), (graph, _) = pair_of_runs(images, recipe, lambda: small_model().cuda(), **options)
     assert (eager.captured, graph.captured) == (False, True)
     assert graph.precision == ("float16" if kernels == "float16" else "bfloat16")

@@ -12,18 +12,17 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import nn
 
+from dnc_ext import archive
 from dnc_ext.data import load_digits
 from dnc_ext.errors import DncError, InputError
-from dnc_ext.models import Preprocessing
+from dnc_ext.models import InputSpec
 from dnc_ext.recipes import byol
-from dnc_ext.recipes.neighbors import recipe as neighbors
-from dnc_ext.recipes.neighbors.judge import Judgement
-from dnc_ext.training import checkpoint, train
+from dnc_ext.training import checkpoint, step, train
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Recipe, Settings, linear
-from dnc_ext.training.step import Step
 from dnc_ext.training.student import Student
-from tests.recipes.test_conform import changed, each_recipe, run, small_model, state
+from tests.recipes.test_conform import changed, each_recipe, far, run, small_model, state
+from tests.training.card import Card
 
 
 @pytest.fixture(scope="module")
@@ -37,24 +36,17 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def steps_taken(monkeypatch):
-    """The numbers of the steps taken. Setting `.upset[n]` runs that function inside step n."""
+def steps():
+    """An `on_step` that lists the steps taken. `steps.after[n]` runs once, after step n."""
 
-    class Taken(list):
-        upset: dict
+    class Steps(list):
+        def __call__(self, taken, loss):
+            self.append(taken)
+            self.after.pop(taken, lambda: None)()
 
-    taken, call = Taken(), Step.__call__
-    taken.upset = {}
-
-    def watched(step, number):
-        taken.append(number)
-        loss = call(step, number)
-        taken.upset.pop(number, lambda: None)()
-        return loss
-
-    monkeypatch.setattr(Step, "__call__", watched)
+    (steps := Steps()).after = {}
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    yield taken
+    yield steps
     signal.signal(signal.SIGINT, usual)
 
 
@@ -80,7 +72,7 @@ class Supervised(Recipe):
         )
         model[1].bias.requires_grad_(False)
         pixels = torch.from_numpy(rng.integers(256, size=(12, 4, 4, 3), dtype=np.uint8))
-        student = Student(model, pixels, Preprocessing(4, (0.5,) * 3, (0.25,) * 3))
+        student = Student(model, pixels, InputSpec(4, (0.5,) * 3, (0.25,) * 3), "float32")
         super().__init__(student, Settings(6, 4, 0, self.augmentation))
         self.labels = self.inputs["labels"] = (torch.arange(12) + shift) % 3
         self.heads.append(linear(4, 3, rng))
@@ -132,45 +124,70 @@ def test_dropout_follows_the_seed_and_leaves_the_global_generator():
 
 
 @each_recipe
-def test_ctrl_c_and_the_same_call_give_the_same_bits(
-    images, path, recipe, steps_taken, monkeypatch
-):
+def test_ctrl_c_and_the_same_call_give_the_same_bits(images, path, recipe, steps, monkeypatch):
     monkeypatch.setattr(byol, "HIDDEN", 32)
-    monkeypatch.setattr(neighbors, "LEAST_STEPS_TO_REVIEW", 0)
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))
-    whole, model = small_model(), small_model()
-    expected = run(whole, images, recipe, steps=8)
-    taken = steps_taken.copy()
-    steps_taken.clear()
-    steps_taken.upset[4] = press_ctrl_c
+    count = 40 if recipe == "neighbors" else 8  # so that it rebuilds its teacher
+    whole, model, options = small_model(), small_model(), {"steps": count, **far(recipe)}
+    expected = run(whole, images, recipe, **options)
+    steps.after[count * 3 // 8] = press_ctrl_c
     with pytest.raises(KeyboardInterrupt):
-        run(model, images, recipe, steps=8, checkpoint=path)
+        run(model, images, recipe, checkpoint=path, on_step=steps, **options)
     assert not changed(model, state(small_model()))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert run(model, images, recipe, steps=8, checkpoint=path) == expected
-    assert steps_taken == taken
+    assert run(model, images, recipe, checkpoint=path, on_step=steps, **options) == expected
+    assert steps == [*range(1, count + 1)]
     assert not changed(model, state(whole))
     with safe_open(path, "pt") as file:
         assert not any("coefficients" in key for key in file.keys())  # noqa: SIM118
 
 
-@pytest.mark.parametrize(("seconds", "redone"), [(0, [2, 3]), (60, [0, 1, 2, 3])])
-def test_a_kill_loses_only_what_followed_the_last_save(
-    path, steps_taken, monkeypatch, seconds, redone
-):
+def test_sigterm_saves_and_exits_with_its_status(path, steps):
+    steps.after[2] = lambda: signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        train("supervised", Supervised(), checkpoint=path, on_step=steps)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    resumed = train("supervised", Supervised(), checkpoint=path, on_step=steps)
+    assert (resumed, steps) == (train("supervised", Supervised()), [1, 2, 3, 4])
+
+
+def test_a_programs_own_handler_stays(path, steps):
+    heard, steps.after[2] = [], lambda: signal.raise_signal(signal.SIGTERM)
+    usual = signal.signal(signal.SIGTERM, lambda *_: heard.append("stop"))
+    try:
+        train("supervised", Supervised(), checkpoint=path, on_step=steps)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert (heard, steps) == (["stop"], [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(("seconds", "redone"), [(0, [3, 4]), (60, [1, 2, 3, 4])])
+def test_a_kill_loses_only_what_followed_the_last_save(path, steps, monkeypatch, seconds, redone):
     monkeypatch.setattr(checkpoint, "SAVE_SECONDS", seconds)
     monkeypatch.setattr(checkpoint, "PATIENCE", 0)
     whole = Supervised()
     expected = train("supervised", whole)
-    steps_taken.upset[2] = die
+    steps.after[3] = die
     with pytest.raises(SystemExit):
-        train("supervised", Supervised(), checkpoint=path)
-    for steps in (redone, []):  # and a finished one takes no step
-        steps_taken.clear()
-        assert train("supervised", recipe := Supervised(), checkpoint=path) == expected
-        assert steps_taken == steps
+        train("supervised", Supervised(), checkpoint=path, on_step=steps)
+    for left in (redone, []):  # and a finished one takes no step
+        steps.clear()
+        recipe = Supervised()
+        assert train("supervised", recipe, checkpoint=path, on_step=steps) == expected
+        assert steps == left
         assert not changed(recipe.student.model, state(whole.student.model))
         assert not changed(recipe.heads, state(whole.heads))
+
+
+def test_a_captured_float16_step_resumes_with_its_loss_scale(images, path, steps, monkeypatch):
+    Card(monkeypatch, (7, 5))
+    monkeypatch.setattr(step, "FIRST_LOSS_SCALE", 2.0**22)  # which overflows at first
+    options = {"recipe": "simclr", "steps": 10, "precision": "auto"}
+    expected = run(small_model(), images, **options)
+    steps.after[8] = press_ctrl_c
+    with pytest.raises(KeyboardInterrupt):
+        run(small_model(), images, checkpoint=path, on_step=steps, **options)
+    assert run(small_model(), images, checkpoint=path, **options) == expected
+    assert expected.captured
 
 
 def test_another_run_is_refused_by_name(images, path):
@@ -185,6 +202,7 @@ def test_another_run_is_refused_by_name(images, path):
         (small_model(), images, {"size": 9}, "size 8, not 9"),
         (small_model(), images, {"flip": False}, "flip True, not False"),
         (small_model(), images.split(23)[0], {}, "other images"),
+        (small_model(), images, {"precision": "auto"}, "precision 'float32', not 'auto'"),
         (moved, images, {}, "other weights"),
         (frozen, images, {}, "other trained tensors"),
     ]:
@@ -195,51 +213,38 @@ def test_another_run_is_refused_by_name(images, path):
     assert path.read_bytes() == content
 
 
-def test_bad_files_are_refused_and_left_alone(path, steps_taken):
+def test_bad_files_are_refused_and_left_alone(path, steps):
     train("supervised", Supervised(), checkpoint=path)
     with pytest.raises(InputError, match="other labels"):
         train("supervised", Supervised(shift=1), checkpoint=path)
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
-    newer = {checkpoint.MANIFEST_KEY: json.dumps({"format": 2})}
-    steps_taken.clear()
+    newer = {"dnc_ext.checkpoint": json.dumps({"format": 2})}
     for content, message in [
         (path.read_bytes()[:-9], "cut off"),
-        (safetensors.torch.save({"a": torch.ones(1)}), "not a checkpoint"),
+        (safetensors.torch.save({"a": torch.ones(1)}), "not a dnc_ext checkpoint"),
         (safetensors.torch.save({}, newer), "format 2"),
+        (path.read_bytes()[:-9] + b"\1" * 9, "checksum"),
         (safetensors.torch.save({}, metadata), "damaged"),
     ]:
         path.write_bytes(content)
         with pytest.raises(InputError, match=message):
-            train("supervised", Supervised(), checkpoint=path)
+            train("supervised", Supervised(), checkpoint=path, on_step=steps)
         assert path.read_bytes() == content
     with pytest.raises(DncError, match="cannot write"):
-        train("supervised", Supervised(), checkpoint=path / "below a file")
-    assert not steps_taken
+        train("supervised", Supervised(), checkpoint=path / "below a file", on_step=steps)
+    assert not steps
 
 
-def test_format_1_resumes(path, steps_taken):
+def test_format_1_resumes(path, steps):
     """The stored file is that of `Supervised(drop=0)`, interrupted in its third step."""
     whole, resumed = Supervised(drop=0), Supervised(drop=0)
     expected = train("supervised", whole)
     shutil.copy(Path(__file__).with_name("checkpoint1.safetensors"), path)
-    steps_taken.clear()
-    training = train("supervised", resumed, checkpoint=path)
-    assert steps_taken == [3]
+    training = train("supervised", resumed, checkpoint=path, on_step=steps)
+    assert steps == [4]
     assert training == dataclasses.replace(expected, losses=pytest.approx(expected.losses, 1e-4))
     torch.testing.assert_close(state(resumed.heads), state(whole.heads), atol=1e-4, rtol=0)
-
-
-def test_a_resume_keeps_the_first_judgement(images, path, steps_taken, monkeypatch):
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(0.5, 0.1))
-    whole, resumed = small_model(), small_model()
-    expected = run(whole, images)
-    steps_taken.upset[1] = press_ctrl_c
-    with pytest.raises(KeyboardInterrupt):
-        run(resumed, images, checkpoint=path)
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(0, 0.2))  # another card's
-    assert run(resumed, images, checkpoint=path) == expected
-    assert not changed(resumed, state(whole))
 
 
 def plain_model():
@@ -251,10 +256,20 @@ def plain_model():
     return model
 
 
-def test_format_1_of_the_default_recipe_resumes(images, path, steps_taken):
+def test_format_1_of_the_default_recipe_resumes(images, path, steps):
     """The stored file is that of this run, judged far and interrupted in its second step."""
     shutil.copy(Path(__file__).with_name("neighbors1.safetensors"), path)
     stored = safetensors.torch.load(path.read_bytes())["losses"].tolist()
-    training = run(plain_model(), images, checkpoint=path)
-    assert steps_taken == [2, 3]
+    training = run(plain_model(), images, checkpoint=path, on_step=steps)
+    assert steps == [3, 4]
     assert (training.losses[:2], training.findings["far"]) == (stored, 1)
+
+
+def test_a_resume_keeps_the_first_judgement(images, path):
+    """Another card's rounding may move it."""
+    with archive.reading(
+        Path(__file__).with_name("neighbors1.safetensors"), "checkpoint", 1
+    ) as old:
+        old.manifest["findings"]["far"] = 0.75
+        archive.write(path, old)
+    assert run(plain_model(), images, checkpoint=path).findings["far"] == 0.75

@@ -77,7 +77,7 @@ def test_rank_0_alone_shows_and_writes_but_any_rank_can_interrupt(out, ranks):
     assert [path.name for path in out.glob("checkpoint*")] == ["checkpoint0"]
     for results in ranks:
         assert results["ranks"] == 2
-        assert results["resumed"]["taken"] == [0, 1, "interrupted", 2, 3]
+        assert results["resumed"]["taken"] == [1, 2, 143, 3, 4]
         torch.testing.assert_close(results["resumed"]["state"], ranks[0]["state"], atol=0, rtol=0)
 
 
@@ -89,14 +89,10 @@ def test_two_ranks_pretrain_as_one_and_rank_0_alone_reports(ranks, tmp_path):
 def test_a_step_sends_no_frozen_weight(ranks):
     trained = sum(p.numel() for p in two_ranks.model_of(0).parameters() if p.requires_grad)
     sums, copies = (Counter(two) - Counter(one) for one, two in zip(*ranks[0]["sent"], strict=True))
-    # The features of 16 views and 3 anchors each way, the gradients, and two flags.
-    assert sums == {19 * 128: 2, trained: 1, 2: 1}
+    # The features of 16 views and 3 anchors each way, and the gradients.
+    assert sums == {19 * 128: 2, trained: 1}
     # The rate and the batch: its images, anchors, targets and draws.
     assert copies == {4: 1, 16 * 8: 1, 3 * 8: 1, 16 * 16 * 4: 1, 16 * 13 * 4: 1}
-
-
-def test_rank_0_judges_the_domain(ranks):
-    assert [results["far"] for results in ranks] == [0.5, 0.5]
 
 
 def test_ranks_that_differ_are_refused_on_all(ranks):

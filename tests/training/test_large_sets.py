@@ -13,31 +13,26 @@ import torch
 from torch import nn
 
 from dnc_ext import load_images
-from dnc_ext.data import image_set, load_digits, source, split_classes
+from dnc_ext.data import image_set, load_digits, pixel_store, source, split_classes
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.pixel_file import PixelFile
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.inference import embed, embedding
-from dnc_ext.recipes import byol, meta_train
-from dnc_ext.recipes.neighbors import recipe as neighbors
-from dnc_ext.recipes.neighbors.judge import Judgement
-from dnc_ext.training import placement
-from dnc_ext.training.placement import RemotePixels, place
+from dnc_ext.recipes import byol, meta_train, needs_source
 from tests.fewshot.test_meta_train import SMALL, tiny
 from tests.pictures import class_folders
 from tests.recipes.test_conform import (
     SIZE,
     changed,
     each_recipe,
-    make_step,
-    needs_gpu,
-    record_eagerly,
+    far,
     run,
     small_model,
     source_images,
     state,
 )
-from tests.training.test_checkpoint import press_ctrl_c, steps_taken  # noqa: F401
+from tests.training.card import Card
+from tests.training.test_checkpoint import press_ctrl_c, steps  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -170,44 +165,29 @@ def test_too_many_features_are_refused_at_the_first_batch(folder, monkeypatch):
 
 
 @each_recipe
-def test_a_file_resumes_what_memory_began(recipe, all_large, steps_taken, monkeypatch, tmp_path):  # noqa: F811
-    monkeypatch.setattr(neighbors, "LEAST_STEPS_TO_REVIEW", 0)
-    monkeypatch.setattr(neighbors, "judge", lambda *views: Judgement(1, 0))
-    whole, model, path = small_model(), small_model(), tmp_path / "checkpoint"
-    expected = run(whole, digits(), recipe, steps=6)
-    steps_taken.upset[2] = press_ctrl_c
+def test_a_file_resumes_what_memory_began(recipe, all_large, steps, tmp_path):  # noqa: F811
+    whole, model = small_model(), small_model()
+    expected = run(whole, digits(), recipe, **far(recipe))
+    options = {"checkpoint": tmp_path / "checkpoint", "on_step": steps, **far(recipe)}
+    steps.after[2] = press_ctrl_c
     with pytest.raises(KeyboardInterrupt):
-        run(model, digits(), recipe, steps=6, checkpoint=path)
+        run(model, digits(), recipe, **options)
     all_large()
-    steps_taken.clear()
-    assert run(model, digits(), recipe, steps=6, checkpoint=path) == expected
-    assert steps_taken == [3, 4, 5]
+    assert run(model, digits(), recipe, **options) == expected
+    assert steps == [1, 2, 3, 4]
     assert not changed(model, state(whole))
     with pytest.raises(InputError, match="other images"):
-        run(small_model(), digits().subset([*range(23), 0]), recipe, steps=6, checkpoint=path)
+        run(small_model(), digits().subset([*range(23), 0]), recipe, **options)
 
 
-@each_recipe
-def test_a_captured_step_reads_no_file(recipe, all_large):
-    def record(update):
-        def without_files():
-            with pytest.MonkeyPatch.context() as patch:
-                patch.delattr(os, "preadv")
-                return update()
-
-        return record_eagerly(without_files)
-
-    results = []
-    for large in False, True:
-        if large:
-            all_large()
-        step = make_step(small_model(), digits(), recipe)
-        assert isinstance(step.student.pixels, RemotePixels) == large
-        with step.student.modes(step.recipe.live_statistics):
-            if large:
-                step.capture(record)
-            results.append(([step(number) for number in range(4)], state(step.student.model)))
-    torch.testing.assert_close(*results, atol=0, rtol=0)
+@pytest.mark.parametrize("recipe", ["simclr", "dynamic-distillation"])
+def test_a_captured_step_gets_its_images_from_a_file(recipe, all_large, monkeypatch):
+    Card(monkeypatch)
+    expected = run(small_model(), digits(), recipe)
+    all_large()
+    options = {"source": load_digits().split(100)[1].at_most(3)} if needs_source(recipe) else {}
+    assert run(small_model(), digits(), recipe, **options) == expected
+    assert expected.captured
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -222,20 +202,12 @@ def test_meta_training_from_files(folder, all_large, tmp_path, frozen):
     assert trained("file") == expected
 
 
-def test_a_file_is_uploaded_whole_if_the_device_has_room(all_large, monkeypatch):
-    expected = digits().pixels(SIZE)
-    all_large()
-    monkeypatch.setattr(placement, "_room", lambda device: expected.numel())
-    monkeypatch.setattr(placement, "UPLOAD_BYTES", 1000)
-    assert place(digits().pixels(SIZE), torch.device("cpu")).equal(expected)
-
-
-@needs_gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @each_recipe
 def test_a_cuda_graph_trains_on_images_that_do_not_fit(recipe, all_large, monkeypatch):
     expected = run(small_model().cuda(), digits(), recipe)
     all_large()
-    monkeypatch.setattr(placement, "GPU_SHARE", 0)
+    monkeypatch.setattr(pixel_store, "GPU_SHARE", 0)
     training = run(small_model().cuda(), digits(), recipe)
     assert training.captured
     assert training.losses == pytest.approx(expected.losses, rel=0.02)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dnc_ext import distributed, progress
 from dnc_ext.adapt import prepare, save_adapter
@@ -20,10 +21,7 @@ from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
 from dnc_ext.experiments.pretraining import run_pretraining
 from dnc_ext.recipes import RECIPES, byol
-from dnc_ext.recipes.neighbors import recipe as neighbors
-from dnc_ext.recipes.neighbors.judge import Judgement
 from dnc_ext.settings.research import Pretrain
-from dnc_ext.training.step import Step
 from tests.pictures import class_folders
 from tests.recipes.test_conform import run, state
 
@@ -41,14 +39,13 @@ def model_of(rank):
 
 def first_step(recipe, images, batch_size):
     """Each rank starts from a factorisation of its own."""
-    model, gradients, update = model_of(distributed.rank()), [], Step.update
+    model, gradients = model_of(distributed.rank()), []
 
-    def watched(step, batch):
-        loss = update(step, batch)
-        gradients.extend(parameter.grad.clone() for parameter in step.parameters)
-        return loss
+    def note(optimizer, *_):
+        if not isinstance(optimizer, torch.optim.LBFGS):  # which fits the source's classifier
+            gradients.extend(p.grad.clone() for g in optimizer.param_groups for p in g["params"])
 
-    with patch.object(Step, "update", watched), patch.object(byol, "HIDDEN", 32):
+    with register_optimizer_step_pre_hook(note), patch.object(byol, "HIDDEN", 32):
         training = run(model, images, recipe, steps=1, batch_size=batch_size, learning_rate=1e-6)
     return {"losses": training.losses, "gradients": gradients, "state": state(model)}
 
@@ -60,22 +57,18 @@ def first_steps(images):
 
 def interrupted_on_rank_1(images, path):
     """Each rank has a path of its own, as on two machines."""
-    call, model = Step.__call__, model_of(distributed.rank())
+    model, taken = model_of(distributed.rank()), []
 
-    def watched(step, number):
+    def on_step(number, loss):
         taken.append(number)
-        if number == 1 and distributed.rank() == 1:
-            signal.raise_signal(signal.SIGINT)
-        return call(step, number)
+        if number == 2 and distributed.rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    with patch.object(Step, "__call__", watched):
-        taken = []
-        try:
-            run(model, images, "simclr", checkpoint=path)
-        except KeyboardInterrupt:
-            taken.append("interrupted")
-        run(model, images, "simclr", checkpoint=path)
+    try:
+        run(model, images, "simclr", checkpoint=path, on_step=on_step)
+    except SystemExit as stop:
+        taken.append(stop.code)
+    run(model, images, "simclr", checkpoint=path, on_step=on_step)
     return {"taken": taken, "state": state(model)}
 
 
@@ -106,16 +99,13 @@ def main(out):
     results |= {"state": state(model), "shown": shown.getvalue()}
     save_adapter(model, out / f"adapter{rank}")
 
-    with patch.object(neighbors, "judge", lambda *views: Judgement(0.5 - rank / 2, 0)):
-        results["far"] = run(model_of(rank), images).findings["far"]
-
     sent = []
     for steps in (1, 2):
         with (
             patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
             patch.object(dist, "broadcast", wraps=dist.broadcast) as copies,
         ):
-            run(model_of(rank), images, steps=steps)
+            run(model_of(rank), images, steps=steps, far=1)
         sent.append([[c.args[0].numel() for c in spy.call_args_list] for spy in (sums, copies)])
     results["sent"] = sent
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dnc_ext.progress import progress_bar
+from dnc_ext.devices import upload
+from dnc_ext.progress import counting
 from dnc_ext.recipes.neighbors.collage import collage
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.student import Student
@@ -27,15 +28,15 @@ class Anchors:
         self.student, self.settings = student, settings
         self.count = math.ceil(BATCH_SHARE * settings.batch_size)
         total = min(math.ceil(self.count * settings.steps / (1 - NEAR_SHARE)), MOST_COLLAGES)
-        rng, side = settings.generator("collages"), min(student.preprocessing.size, LARGEST_SIDE)
-        self.pixels = student.affine.new_empty((total, side, side, 3), dtype=torch.uint8)
+        rng, side = settings.generator("collages"), min(student.spec.size, LARGEST_SIDE)
+        self.pixels = features.new_empty((total, side, side, 3), dtype=torch.uint8)
         parts = []
-        with torch.no_grad(), progress_bar("Anchoring", total, settings.progress) as advance:
-            for index in torch.arange(total, device=student.device).split(student.pass_size):
+        passes = torch.arange(total, device=student.device).split(student.images.pass_size)
+        with torch.no_grad():
+            for index in counting("Anchoring", passes, total, settings.progress):
                 drawn = np.stack([collage(rng, side) for _ in range(len(index))])
-                self.pixels[index] = student.upload(torch.from_numpy(drawn))
+                self.pixels[index] = upload(drawn, student.device)
                 parts.append(student.features(self.views(index)))
-                advance(len(index))
         self.targets = torch.cat(parts)
 
         own = F.normalize(features[:: math.ceil(len(features) / NEAR_IMAGES)])
@@ -48,14 +49,13 @@ class Anchors:
 
     def draw(self, step: int) -> Tensor:
         chosen = self.settings.generator("anchors", step).integers(len(self.kept), size=self.count)
-        return self.kept[self.student.upload(torch.from_numpy(chosen))]
+        return self.kept[upload(chosen, self.student.device)]
 
     def views(self, index: Tensor) -> Tensor:
-        student = self.student
-        views = torch.addcmul(student.affine[1], self.pixels[index] / 255, student.affine[0])
-        views = views.permute(0, 3, 1, 2)
-        if student.preprocessing.size > LARGEST_SIDE:
-            views = F.interpolate(views, student.preprocessing.size, mode="bilinear")
+        student, (scale, shift) = self.student, self.student.images.affine
+        views = torch.addcmul(shift, self.pixels[index] / 255, scale).permute(0, 3, 1, 2)
+        if student.spec.size > LARGEST_SIDE:
+            views = F.interpolate(views, student.spec.size, mode="bilinear")
         return views.to(student.dtype)
 
     def loss(self, features: Tensor, index: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.adapt.division import spatial_convolutions
-from dnc_ext.data import normalize
-from dnc_ext.progress import progress_bar
+from dnc_ext.progress import Progress, counting
 from dnc_ext.training.student import Student
 
 VIEWS: dict[str, Callable[[Tensor], Tensor]] = {  # of (N, size, size, 3)
@@ -62,7 +61,7 @@ def inner_layers(model: nn.Module) -> list[nn.Module]:
     return layers[len(layers) // 4 :]
 
 
-def describe(student: Student, view: str = "upright", progress: bool = False) -> Description:
+def describe(student: Student, view: str = "upright", progress: Progress = False) -> Description:
     found: list[Tensor] = []  # of one batch
     tables: list[Tensor] = []  # filled in place: small tensors that stay would split the heap
 
@@ -71,25 +70,18 @@ def describe(student: Student, view: str = "upright", progress: bool = False) ->
         mean = x.mean((2, 3))
         found.extend((mean, (x.square().mean((2, 3)) - mean.square()).clamp_min(0).sqrt()))
 
-    count = student.pass_size
-    with ExitStack() as hooks, progress_bar("Describing", len(student), progress) as advance:
+    count, passes = student.images.pass_size, student.images.passes()
+    with ExitStack() as hooks:
         for layer in inner_layers(student.model):
             hooks.enter_context(layer.register_forward_pre_hook(note))
-        for number, pixels in enumerate(student.pixels.split(count)):
-            found.append(outputs(student, VIEWS[view](pixels)))
+        for number, pixels in enumerate(counting("Describing", passes, len(student), progress)):
+            found.append(student.outputs(VIEWS[view](pixels)))
             tables = tables or [part.new_empty(len(student), part.shape[1]) for part in found]
             for table, part in zip(tables, found, strict=True):
                 table[number * count :][:count] = part
             found.clear()
-            advance(len(pixels))
     *statistics, output = tables
     return Description(statistics[::2], statistics[1::2], output)
-
-
-@torch.no_grad()
-def outputs(student: Student, pixels: Tensor) -> Tensor:
-    parts = pixels.split(student.pass_size)
-    return torch.cat([student.features(normalize(part, student.preprocessing)) for part in parts])
 
 
 def centred(rows: Tensor) -> Tensor:

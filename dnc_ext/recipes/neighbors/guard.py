@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dnc_ext.recipes.neighbors.describe import Description, centred, outputs
+from dnc_ext.recipes.neighbors.describe import Description, centred
 from dnc_ext.recipes.neighbors.graph import nearest
 from dnc_ext.training.student import Student
 
@@ -47,7 +47,7 @@ class Guard:
         return len(self.images) > 2 * CLOSE_RANK
 
     def agreement(self) -> float:
-        features = outputs(self.student, self.student.pixels[self.images])
+        features = self.student.outputs(self.student.images.store[self.images])
         return agreement(centred(features), self.pairs)
 
     def step_back(self) -> tuple[float, float]:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext import distributed
+from dnc_ext.devices import upload
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.anchors import Anchors
 from dnc_ext.recipes.neighbors.describe import Description, describe
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard
-from dnc_ext.recipes.neighbors.judge import Judgement, judge
+from dnc_ext.recipes.neighbors.judge import judge
 from dnc_ext.recipes.neighbors.rates import scaled_adam, typical_scale
 from dnc_ext.recipes.neighbors.teacher import Teacher, build_teacher
 from dnc_ext.training.augmentation import Augmentation
@@ -38,17 +39,20 @@ class Neighbors(Recipe):
         upright, mirrored = look("upright"), look("mirrored")
         rows = distinct(upright.outer(), mirrored.outer())
         originals = upright.subset(rows), mirrored.subset(rows)
-        judgement = _agreed(judge(*originals), settings.earlier)
-        self.far = judgement.far
+        found = asdict(judge(*originals))
+        found |= {} if settings.far is None else {"far": float(settings.far)}
+        # Rank 0's, and that of the run that resumes: another device's rounding can move it.
+        found = distributed.shared({key: settings.earlier.get(key, found[key]) for key in found})
+        self.far = found["far"]
         if not settings.steps_given:
             steps = round(NEAR_STEPS + (FAR_STEPS - NEAR_STEPS) * self.far)
             settings = replace(settings, steps=min(steps, settings.steps))
         super().__init__(student, settings)
-        self.findings.update(asdict(judgement))
+        self.findings.update(found)
         self.learning_rate = NEAR_RATE + (FAR_RATE - NEAR_RATE) * self.far
         self.learning_rate *= typical_scale(student.model)
         self.length = upright.output.norm(dim=1).mean().item()
-        self.guard = Guard(student, rows, *originals, judgement.stability)
+        self.guard = Guard(student, rows, *originals, found["stability"])
         # Near the source, the weights move too little to forget.
         self.anchors = Anchors(student, settings, upright.output) if self.far else None
         flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
@@ -73,8 +77,8 @@ class Neighbors(Recipe):
     def draw(self, step: int) -> Batch:
         rng, count = self.settings.generator("batch", step), self.settings.batch_size
         images, choices = self.teacher.partners.shape
-        firsts = self.student.upload(torch.from_numpy(rng.choice(images, count, replace=False)))
-        ranks = self.student.upload(torch.from_numpy(rng.integers(choices, size=count)))
+        firsts = upload(rng.choice(images, count, replace=False), self.student.device)
+        ranks = upload(rng.integers(choices, size=count), self.student.device)
         index = torch.cat([firsts, self.teacher.partners[firsts, ranks]])
         batch = {"index": index, "targets": neighbor_targets(self.teacher.vectors[index])}
         return batch | {"anchors": self.anchors.draw(step)} if self.anchors else batch
@@ -129,9 +133,3 @@ class Neighbors(Recipe):
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.teacher = Teacher(**state)
-
-
-def _agreed(found: Judgement, earlier: dict[str, float]) -> Judgement:
-    """Rank 0's, and that of the run that resumes: another device's rounding can move it."""
-    values = [earlier.get(name, value) for name, value in asdict(found).items()]
-    return distributed.shared(Judgement(*values))

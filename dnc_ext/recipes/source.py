@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from dnc_ext.errors import InputError
 from dnc_ext.training.recipe import Batch, Recipe, Settings
 from dnc_ext.training.student import Student
+from dnc_ext.training.views import Views
 
 FIT_ITERATIONS = 200
 
 
 @dataclass(frozen=True)
 class Source:
-    images: Student  # the same model, on the source's pixels
+    images: Views
     labels: Tensor  # (N,) on the CPU
     classes: int
     classifier: nn.Linear | None = None  # the user's, on the model's features
@@ -27,24 +28,24 @@ class SourceRecipe(Recipe):
 
     def __init__(self, student: Student, settings: Settings, source: Source) -> None:
         super().__init__(student, settings)
-        self.source = source
+        self.source, self.image_sets["source"] = source, source.images
         given = nn.Identity() if source.classifier is None else source.classifier
         self.inputs = {
-            "source images": source.images.pixels,
+            "source images": source.images.store,
             "source labels": source.labels,
             "source classifier": list(given.parameters()),
         }
 
     def source_views(self, batch: Batch) -> Tensor:
         fetched = batch.get("source_pixels")
-        return self.source.images.views(batch["source"], batch["source_draws"], fetched)
+        return self.source.images.augmented(batch["source"], batch["source_draws"], fetched)
 
     def source_classifier(self) -> nn.Linear:
         """A copy of the user's, or else one that is fitted to the model as it stands."""
         given, classes, width = self.source.classifier, self.source.classes, self.student.width()
         if given is None:
             self.notes.append(f"Fitted a linear classifier to the {classes:,} source classes.")
-            features = self.source.images.embed(self.settings.progress)
+            features = self.student.embed(self.settings.progress, self.source.images)
             return fit_classifier(features, self.source.labels.to(features.device), classes)
         if given.in_features != width:
             raise InputError(
