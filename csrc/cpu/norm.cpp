@@ -15,15 +15,6 @@ using namespace dnc::cpu;
 // result does not depend on the number of threads.
 constexpr int64_t kSlabRows = 128;
 
-// Calls body(first channel, count) for each vector of a row. Whole vectors get a constant count.
-template <class T, class Body>
-DNC_INLINE void for_vectors(int channels, Body body) {
-  int c = 0;
-  for (; c + kLanes<T> <= channels; c += kLanes<T>) body(c, kLanes<T>);
-  if (c < channels) body(c, channels - c);
-}
-#define DNC_VECTOR_BODY(c, count) [&](int c, int count) __attribute__((always_inline))
-
 template <class T>
 std::vector<T> scales(const Channels<T>& norm, int channels) {
   std::vector<T> scale(channels);

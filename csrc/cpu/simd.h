@@ -72,11 +72,26 @@ DNC_INLINE void store(T* to, Vec<T> value, int64_t count) {
   if (count > 0) std::memcpy(to, lanes, count * sizeof(T));
 }
 
-template <class T>
-DNC_INLINE T sum_lanes(Vec<T> value) {
-  T sum = 0;
-  for (int lane = 0; lane < kLanes<T>; ++lane) sum += value[lane];
-  return sum;
+// Adds the upper half to the lower until one lane is left.
+template <class T, int kBytes = kVectorBytes, class Vector>
+DNC_INLINE T sum_lanes(Vector value) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return value[0] + value[1];
+  } else {
+    typedef T Half __attribute__((vector_size(kBytes / 2)));
+    Half halves[2];
+    std::memcpy(halves, &value, kBytes);
+    return sum_lanes<T, kBytes / 2>(halves[0] + halves[1]);
+  }
 }
+
+// Calls body(first channel, count) for each vector of a row. Whole vectors get a constant count.
+template <class T, class Body>
+DNC_INLINE void for_vectors(int channels, Body body) {
+  int c = 0;
+  for (; c + kLanes<T> <= channels; c += kLanes<T>) body(c, kLanes<T>);
+  if (c < channels) body(c, channels - c);
+}
+#define DNC_VECTOR_BODY(c, count) [&](int c, int count) __attribute__((always_inline))
 
 }  // namespace dnc::cpu

@@ -107,6 +107,10 @@ class AtomConv2d(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return _forward(self, x)
 
+    def note_plan(self, plan: Plan, trained: bool) -> None:
+        if not torch.compiler.is_compiling() and (trained or not self._plan_trained):
+            vars(self).update(plan=plan, _plan_trained=trained)  # skips Module.__setattr__
+
     def _pad(self, x: Tensor) -> tuple[Tensor, Size | str]:
         return x, self.padding
 
@@ -209,8 +213,7 @@ def _forward(layer: AtomConv2d, x: Tensor) -> Tensor:
     x, padding = layer._pad(x)
     options = layer.stride, padding, layer.dilation, layer.groups, layer.padding_mode
     y, plan = convolve(x, layer.atoms, layer.coefficients, layer.bias, *options, algorithm)
-    if not torch.compiler.is_compiling() and (y.requires_grad or not layer._plan_trained):
-        vars(layer).update(plan=plan, _plan_trained=y.requires_grad)  # skips Module.__setattr__
+    layer.note_plan(plan, y.requires_grad)
     return y
 
 

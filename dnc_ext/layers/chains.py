@@ -1,80 +1,98 @@
-"""Runs each frozen BatchNorm, with the residual, ReLU and max-pool after it, as one operation."""
+"""Rewrites a graph so that each chain of layers that one kernel can run is one step."""
 
 import operator
+from collections.abc import Callable
+from functools import partial, update_wrapper
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
-from dnc_ext.layers.tracing import is_frozen_norm, is_watched
+from dnc_ext.layers.steps import Packing, run_norm, run_packed, run_stem
+from dnc_ext.layers.tracing import is_frozen_norm, is_packable, is_watched
 from dnc_ext.layers.updated import UpdatedLayer
-from dnc_ext.ops.norm import Norm, Window, frozen_norm
-from dnc_ext.ops.stem import can_pool_stem, pooled_stem
+from dnc_ext.ops.norm import Window
 
 ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
 
 
-def join_chains(holder: nn.Module, graph: fx.Graph) -> int:
-    """Rewrites the graph in place, and returns the number of BatchNorm calls that it took over."""
-    return _Rewriter(holder, graph).run()
+class Chains:
+    """Rewrites `graph` in place. `norms` and `packed` count the calls that steps took over."""
 
-
-def _run_norm(
-    module: Any, x: Tensor, residual: Tensor | None, relu: bool, pool: Window | None
-) -> tuple[Tensor, Tensor]:
-    norm = Norm(module.weight, module.bias, module.running_mean, module.running_var, module.eps)
-    return frozen_norm(x, norm, residual, relu=relu, pool=pool)
-
-
-def _run_stem(conv: Any, norm: Any, x: Tensor, relu: bool, pool: Window) -> tuple[Tensor, Tensor]:
-    if can_pool_stem(x, conv.weight, norm.weight, conv.padding, pool):
-        pooled = pooled_stem(x, conv.weight, norm.weight, conv.stride, conv.padding, pool)
-        return _run_norm(norm, pooled, None, relu, None)
-    return _run_norm(norm, conv(x), None, relu, pool)
-
-
-class _Rewriter:
-    def __init__(self, holder: nn.Module, graph: fx.Graph) -> None:
-        self.holder, self.graph = holder, graph
-
-    def run(self) -> int:
-        for node in list(self.graph.nodes):
+    def __init__(self, holder: nn.Module, graph: fx.Graph, packing: Packing, packs: bool) -> None:
+        self.holder, self.graph, self.packing = holder, graph, packing
+        self.norms = self.packed = 0
+        self.outputs: list[fx.Node] = []
+        for node in list(graph.nodes):
             if type(self._module(node)) is nn.Identity and len(node.args) == 1:
                 node.replace_all_uses_with(node.all_input_nodes[0])
-                self.graph.erase_node(node)
-        outputs = [self._join(node) for node in list(self.graph.nodes) if self._is_norm(node)]
-        for output in outputs:
+                graph.erase_node(node)
+        for node in graph.nodes:  # which skips the nodes that a chain has erased
+            if packs and is_packable(self._module(node)) and len(node.args) == 1:
+                self._join_layer(node)
+            elif self._is_norm(node):
+                self._join_norm(node)
+        for output in self.outputs:
             self._fork(output)
-        return len(outputs)
 
-    def _join(self, norm: fx.Node) -> fx.Node:
-        """Makes [stem →] norm [→ add] [→ ReLU] [→ max-pool] one call, and returns its output."""
-        chain, residual, relu, pool = [norm], None, False, None
-        if (add := self._next(chain)) and (residual := self._residual(add, norm)):
-            chain.append(add)
-        if (node := self._next(chain)) and (relu := self._is_relu(node)):
-            chain.append(node)
-        if (node := self._next(chain)) and (pool := self._window(node)):
-            chain.append(node)
+    def _join_layer(self, layer: fx.Node) -> None:
+        """layer → norm [→ add] [→ ReLU], or layer [→ ReLU or GELU]."""
+        chain, norm, residual = [layer], None, None
+        convolves = type(self._module(layer)) is not nn.Linear
+        if convolves and (node := self._next(chain)) and self._is_norm(node):
+            chain.append(norm := node)
+            residual = self._take_add(chain)
+        activation = "relu" if self._take(chain, self._is_relu) else None
+        if len(chain) == 1 and self._take(chain, self._is_gelu):
+            activation = "gelu"
+        self.packed += 1
+        self.norms += norm is not None
+        arguments = self._own(layer), layer.args[0], norm and self._own(norm), residual, activation
+        self._replace(chain, self._bound(run_packed), arguments)
+
+    def _join_norm(self, norm: fx.Node) -> None:
+        """[stem →] norm [→ add] [→ ReLU] [→ max-pool]."""
+        chain = [norm]
+        residual = self._take_add(chain)
+        relu, pool = self._take(chain, self._is_relu) or False, self._take(chain, self._window)
         (source,) = norm.all_input_nodes
-        stem = pool and residual is None and self._is_stem(source, chain)
+        self.norms += 1
+        if pool and residual is None and self._is_stem(source, chain):
+            arguments = self._own(source), self._own(norm), *source.args, relu, pool
+            self._replace([source, *chain], self._bound(run_stem), arguments)
+        else:
+            self._replace(chain, run_norm, (self._own(norm), source, residual, relu, pool))
+
+    def _take(self, chain: list[fx.Node], read: Callable[[fx.Node], Any]) -> Any:
+        """Lengthens the chain by its next node, if `read` finds something in it."""
+        if (node := self._next(chain)) and (found := read(node)):
+            chain.append(node)
+            return found
+        return None
+
+    def _take_add(self, chain: list[fx.Node]) -> Any:
+        return self._take(chain, partial(self._residual, norm=chain[-1]))
+
+    def _own(self, node: fx.Node) -> fx.Node:
+        """A node whose value is the module that `node` calls."""
+        with self.graph.inserting_before(node):
+            return self.graph.get_attr(str(node.target))
+
+    def _bound(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return update_wrapper(partial(step, self.packing), step)
+
+    def _replace(self, chain: list[fx.Node], step: Callable[..., Any], arguments: Any) -> None:
         with self.graph.inserting_before(chain[-1]):
-            module = self.graph.get_attr(str(norm.target))
-            if stem:
-                chain.insert(0, source)
-                conv = self.graph.get_attr(str(source.target))
-                call = self.graph.call_function(_run_stem, (conv, module, *source.args, relu, pool))
-            else:
-                call = self.graph.call_function(_run_norm, (module, source, residual, relu, pool))
-            output = self.graph.call_function(operator.getitem, (call, 0))
-        chain[-1].replace_all_uses_with(output)
+            call = self.graph.call_function(step, arguments)
+            self.outputs.append(self.graph.call_function(operator.getitem, (call, 0)))
+        call.meta["step"] = True
+        chain[-1].replace_all_uses_with(self.outputs[-1])
         for node in reversed(chain):
             self.graph.erase_node(node)
-        return output
 
     def _fork(self, output: fx.Node) -> None:
         """Gives the second of two readers the output's twin, if neither writes to it."""
@@ -119,10 +137,16 @@ class _Rewriter:
         module = self._module(node)
         if isinstance(module, UpdatedLayer) and not is_watched(module.base):
             module = module.base
-        return node.target is _run_norm or type(module) in (nn.Conv2d, AtomConv2d)
+        return "step" in node.meta or type(module) in (nn.Conv2d, AtomConv2d)
 
     def _is_relu(self, node: fx.Node) -> bool:
         return type(self._module(node)) is nn.ReLU or _calls(node, RELUS)
+
+    def _is_gelu(self, node: fx.Node) -> bool:
+        kind = type(module := self._module(node))
+        if kind is nn.GELU:
+            return getattr(module, "approximate", None) == "none"
+        return (kind.__module__, kind.__name__) == ("timm.layers.activations", "GELU")
 
     def _residual(self, add: fx.Node, norm: fx.Node) -> fx.Node | None:
         if not _calls(add, ADDS) or add.kwargs or len(add.all_input_nodes) != 2:

@@ -1,8 +1,9 @@
 """FastPath: a faster way to call a model, at a chosen precision."""
 
 from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,22 +11,26 @@ import torch
 from torch import Tensor, fx, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
-from dnc_ext.layers.chains import join_chains
+from dnc_ext.layers.chains import Chains
+from dnc_ext.layers.steps import Packing
 from dnc_ext.layers.tracing import UntraceableError, is_watched, trace
-from dnc_ext.ops.precision import check_precision, resolve_precision
+from dnc_ext.ops.precision import check_precision, packs_products, resolve_precision
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Coverage:
     norms: int  # how many BatchNorm calls are joined with their neighbours
     refusal: str | None = None  # if none is, why
+    packed: int = 0  # how many convolutions and linear layers run on packed filters
 
 
 class FastPath(nn.Module):
     """Calls `model` through a graph, traced anew when its modules, modes or hooks change.
 
     The model's modules are shared and left as they are; those with hooks run as themselves.
-    `estimate` lets the atoms' gradient come from a part of the batch.
+    `estimate` lets the atoms' gradient come from evenly spaced images of the batch.
     """
 
     def __init__(
@@ -33,28 +38,32 @@ class FastPath(nn.Module):
     ) -> None:
         super().__init__()
         check_precision(precision)
-        self.model, self.estimate, self._asked = model, estimate, precision
-        self.training = model.training
-        self._state: list[tuple[nn.Module, bool, bool]] = []
+        self.model, self.training = model, model.training
+        self._asked, self._packing = precision, Packing(estimate)
+        self._state: list[tuple[Any, ...]] = []
         self._traced: tuple[nn.Module, fx.Graph] | None = None
-        self._coverage = Coverage(0)
+        self._coverage, self._precision = Coverage(0), "float32"
+        self._ran: dict[nn.Module, str] = {}
+        self._trained = False
 
     @property
     def precision(self) -> str:
-        """What the precision that was asked for means on the model's device."""
-        return resolve_precision(self._asked, self._device)
+        """The type of the products' operands: "float32", "bfloat16", "float16" or "int16"."""
+        self._refresh()
+        return self._precision
 
     @property
     def dtype(self) -> torch.dtype:
         """The best dtype for inputs. float32 always serves."""
-        narrow = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-        return narrow.get(self.precision, torch.float32)
+        self._refresh()
+        return torch.float32 if self._coverage.packed else DTYPES[self._precision]
 
     @property
     def kernels(self) -> dict[str, int]:
         """How many layers each kernel served in the last training call, or else the last call."""
-        plans = (m.plan for m in self.model.modules() if isinstance(m, AtomConv2d) and m.plan)
-        return dict(Counter(name for plan in plans for name in dict.fromkeys(plan)))
+        alone = (m for m in self.model.modules() if type(m) is AtomConv2d and m not in self._ran)
+        names = [name for layer in alone for name in dict.fromkeys(layer.plan or ())]
+        return dict(Counter([*self._ran.values(), *names]))
 
     @property
     def coverage(self) -> Coverage:
@@ -65,8 +74,13 @@ class FastPath(nn.Module):
     fusion = coverage  # its name in release 0.1
 
     def forward(self, x: Tensor) -> Any:
-        self._refresh()
-        with self._autocast():
+        dtype = self.dtype  # which refreshes the graph
+        self._packing.ran = {}
+        if torch.is_grad_enabled() or not self._trained:
+            self._ran, self._trained = self._packing.ran, torch.is_grad_enabled()
+        # A CUDA graph must hold the casts of the weights, so autocast may not keep them.
+        autocast = partial(torch.autocast, x.device.type, dtype, cache_enabled=False)
+        with nullcontext() if dtype == torch.float32 else autocast():
             if self._traced is None:
                 return self.model(x)
             holder, graph = self._traced
@@ -74,29 +88,33 @@ class FastPath(nn.Module):
             interpreter.extra_traceback = False  # a layer's error keeps its own words
             return interpreter.run(x)
 
-    @property
-    def _device(self) -> torch.device:
-        first = next(chain(self.model.parameters(), self.model.buffers()), None)
-        return torch.device("cpu") if first is None else first.device
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self.dtype == torch.float32:
-            return nullcontext()
-        # A CUDA graph must hold the casts of the weights, so autocast may not keep them.
-        return torch.autocast(self._device.type, self.dtype, cache_enabled=False)
-
     def _refresh(self) -> None:
-        state = [(module, module.training, is_watched(module)) for module in self.model.modules()]
+        first = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0))
+        state: list[tuple[Any, ...]] = [(first.device, first.dtype)]
+        state += [(module, module.training, is_watched(module)) for module in self.model.modules()]
         if state == self._state:
             return
-        self._state, self._traced = state, None
+        precision = self._packing.precision = resolve_precision(self._asked, first.device)
+        packs = first.dtype == torch.float32 and packs_products(precision, first.device)
+        if not (packs and self._trace(packs=True)):  # a shallower graph may yet be traceable
+            self._trace(packs=False)
+        self._precision = (
+            "float32" if precision == "int16" and not self._coverage.packed else precision
+        )
+        self._state = state
+
+    def _trace(self, packs: bool) -> bool:
+        self._traced = None
         try:
-            holder, graph = trace(self.model)
+            holder, graph = trace(self.model, packs)
         except UntraceableError as error:
             self._coverage = Coverage(0, str(error))
-            return
-        if norms := join_chains(holder, graph):
-            self._traced, self._coverage = (holder, graph), Coverage(norms)
-        else:
-            reason = "it calls no BatchNorm2d in eval mode that is free of hooks"
-            self._coverage = Coverage(0, reason)
+            return False
+        chains = Chains(holder, graph, self._packing, packs)
+        refusal = (
+            None if chains.norms else "it calls no BatchNorm2d in eval mode that is free of hooks"
+        )
+        self._coverage = Coverage(chains.norms, refusal, chains.packed)
+        if chains.norms or chains.packed:
+            self._traced = holder, graph
+        return True

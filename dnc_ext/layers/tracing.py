@@ -1,6 +1,7 @@
-"""Traces a model down to its frozen BatchNorms, and leaves everything else to run as it is."""
+"""Traces a model down to the layers that we run, and leaves everything else to run as it is."""
 
 import operator
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,11 @@ import torch
 from torch import fx, nn
 from torch.nn.modules import module as torch_module
 
+from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.updated import UpdatedLayer
+
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+LEAST_CHANNELS = 8  # fewer do not fill a vector
 
 
 class UntraceableError(Exception):
@@ -16,10 +21,33 @@ class UntraceableError(Exception):
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether hooks or a patched `forward` need this very module to be called."""
-    return "forward" in vars(module) or any(
-        getattr(module, hooks) or getattr(torch_module, f"_global{hooks}") for hooks in HOOKS
+    """Whether hooks or a patched `forward` need this very module to be called.
+
+    A step runs a convolution's forward pre-hooks itself, unless they take keywords.
+    """
+    own = vars(module)
+    pre_hooks = "_forward_pre_hooks" + "_with_kwargs" * (type(module) in (nn.Conv2d, AtomConv2d))
+    return bool(
+        "forward" in own
+        or own[pre_hooks]
+        or own["_forward_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS)
     )
+
+
+def is_packable(module: Any) -> bool:
+    """A dense convolution or a linear layer, which `packed_conv` can run."""
+    if type(module) is nn.Linear:
+        channels = module.in_features, module.out_features
+    elif type(module) in (nn.Conv2d, AtomConv2d):
+        if module.groups > 1 or module.padding_mode != "zeros" or isinstance(module.padding, str):
+            return False
+        channels = module.in_channels, module.out_channels
+    else:
+        return False
+    return min(channels) >= LEAST_CHANNELS and not is_watched(module)
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
@@ -36,21 +64,28 @@ def _is_timm_norm_act(module: nn.Module) -> bool:
     return type(module).__name__ == "BatchNormAct2d" and type(module).__module__.startswith("timm.")
 
 
-def trace(model: nn.Module) -> tuple[nn.Module, fx.Graph]:
+def trace(model: nn.Module, packing: bool) -> tuple[nn.Module, fx.Graph]:
     """The holder of the model against which names resolve, and a graph of `model(x)`.
 
     A node that calls a frozen norm stands for its normalisation alone, without timm's activation.
+    With `packing`, the graph also reaches each packable layer.
     """
     holder = nn.Sequential(model)  # fx stores constants on the root, which must not be the user's
     attributes = {module: dict(vars(module)) for module in model.modules()}
+    generators = torch.get_rng_state(), random.getstate()
     try:
         with torch.enable_grad():
-            graph = _Tracer().trace(holder)
+            graph = _Tracer(packing).trace(holder)
     except Exception as error:  # a forward may raise anything when it is given a proxy
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise UntraceableError(f"torch.fx cannot trace it: {reason}") from error
     finally:
         changed = [module for module, saved in attributes.items() if _restore(module, saved)]
+        drew = not torch.get_rng_state().equal(generators[0]) or random.getstate() != generators[1]
+        torch.set_rng_state(generators[0])
+        random.setstate(generators[1])
+    if drew:
+        raise UntraceableError("its forward draws random numbers, which a graph would fix")
     if changed:
         raise UntraceableError(f"{type(changed[0]).__name__} sets attributes in its forward")
     return holder, graph
@@ -90,9 +125,9 @@ class _Proxy(fx.Proxy):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True  # or what is computed from a buffer would be frozen
 
-    def __init__(self) -> None:
+    def __init__(self, packing: bool) -> None:
         super().__init__()
-        self.contexts = _contexts()
+        self.packing, self.contexts = packing, _contexts()
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         if _contexts() != self.contexts:
@@ -110,4 +145,5 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         inside = (module for module in m.modules() if module is not m)
-        return is_watched(m) or not any(map(is_frozen_norm, inside))
+        ours = (is_frozen_norm(x) or (self.packing and is_packable(x)) for x in inside)
+        return is_watched(m) or isinstance(m, UpdatedLayer) or not any(ours)

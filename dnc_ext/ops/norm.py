@@ -1,5 +1,6 @@
 """Normalisation with frozen statistics, a residual and ReLU, in one pass each way."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -83,22 +84,93 @@ def frozen_norm_reference(
 
 def signed_pool(x: Tensor, weight: Tensor, window: Window) -> Tensor:
     """Max-pools the channels whose weight is at least 0, and min-pools the rest. No gradient."""
-    sides = [pooled_side(side, window) for side in x.shape[2:]]
-    y = x.new_empty(len(x), *sides, x.shape[1])
-    native.launch("signed_pool", x=_rows(x), weight=weight, y=y, **window._asdict())
-    return y.permute(0, 3, 1, 2)
+    pooled: Tensor = _signed_pool(x.detach(), weight.detach(), window)
+    return pooled
+
+
+@torch.library.custom_op("dnc_ext::signed_pool", mutates_args=())
+def _signed_pool(x: Tensor, weight: Tensor, window: Sequence[int]) -> Tensor:
+    y = _empty_pooled(x, weight, window)
+    native.launch("signed_pool", x=rows(x), weight=weight, y=rows(y), **Window(*window)._asdict())
+    return y
+
+
+@_signed_pool.register_fake
+def _empty_pooled(x: Tensor, weight: Tensor, window: Sequence[int]) -> Tensor:
+    return empty_map(x, (*x.shape[:2], *(pooled_side(n, Window(*window)) for n in x.shape[2:])))
+
+
+@torch.library.custom_op("dnc_ext::frozen_norm", mutates_args=())
+def _forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+    relu: bool,
+) -> Tensor:
+    y, norm = empty_map(x, x.shape), Norm(weight, bias, mean, variance, eps)
+    maps = {"x": rows(x), "residual": rows(residual), "y": rows(y)}
+    native.launch("norm_forward", **maps, **norm._asdict(), relu=relu)
+    return y
+
+
+_forward.register_fake(lambda x, *rest: empty_map(x, x.shape))
+
+
+@torch.library.custom_op("dnc_ext::frozen_norm_backward", mutates_args=())
+def _backward(
+    needs: Sequence[bool],
+    x: Tensor,
+    y: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+    relu: bool,
+    grad_y: Tensor,
+    grad_twin: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, the residual, and (2, C) the weight and bias. Unneeded ones are empty."""
+    grads = grad_x, grad_residual, grad_affine = _empty_gradients(needs, x, y, weight)
+    partials = None
+    if native.backend(x.device) == "cuda":
+        slabs = min(CUDA_SLABS, 1 + x.numel() // len(weight) // CUDA_SLAB_ROWS)
+        partials = weight.new_empty(slabs, 2, len(weight))
+    native.launch(
+        "norm_backward",
+        x=rows(x),
+        y=rows(y),
+        grad_y=rows(grad_y),
+        grad_twin=rows(grad_twin),
+        grad_x=rows(grad_x) if needs[0] else None,
+        grad_residual=rows(grad_residual) if needs[1] else None,
+        grad_affine=grad_affine if needs[2] else None,
+        partials=partials,
+        **Norm(weight, bias, mean, variance, eps)._asdict(),
+        relu=relu,
+    )
+    return grads
+
+
+@_backward.register_fake
+def _empty_gradients(
+    needs: Sequence[bool], x: Tensor, y: Tensor | None, weight: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_x, grad_residual = (empty_map(x, x.shape) if n else x.new_empty(0) for n in needs[:2])
+    return grad_x, grad_residual, weight.new_empty(2, len(weight) if needs[2] else 0)
 
 
 class _FrozenNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-        norm, relu = Norm(*rest[:-1]), rest[-1]
+        *vectors, ctx.eps, ctx.relu = rest
         x = x.contiguous(memory_format=torch.channels_last)
-        y = torch.empty_like(x, memory_format=torch.channels_last)
-        maps = {"x": _rows(x), "residual": _rows(residual), "y": _rows(y)}
-        native.launch("norm_forward", **maps, **norm._asdict(), relu=relu)
-        ctx.save_for_backward(x, y if relu and residual is not None else None, *norm[:-1])
-        ctx.eps, ctx.relu = norm.eps, relu
+        y = _forward(x, residual, *rest)
+        ctx.save_for_backward(x, y if ctx.relu and residual is not None else None, *vectors)
         ctx.set_materialize_grads(False)
         return y, y.detach()
 
@@ -108,32 +180,10 @@ class _FrozenNorm(torch.autograd.Function):
         grad_y, grad_twin = grads if grads[0] is not None else reversed(grads)
         if grad_y is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, y, weight, bias, mean, variance = ctx.saved_tensors
-        grad_x, grad_residual = (
-            torch.empty_like(x, memory_format=torch.channels_last) if needed else None
-            for needed in ctx.needs_input_grad[:2]
-        )
-        grad_affine = partials = None
-        if any(ctx.needs_input_grad[2:4]):
-            grad_affine = weight.new_empty(2, len(weight))
-        if native.backend(x.device) == "cuda":
-            slabs = min(CUDA_SLABS, 1 + x.numel() // len(weight) // CUDA_SLAB_ROWS)
-            partials = weight.new_empty(slabs, 2, len(weight))
-        native.launch(
-            "norm_backward",
-            x=_rows(x),
-            y=_rows(y),
-            grad_y=_rows(grad_y),
-            grad_twin=_rows(grad_twin),
-            grad_x=_rows(grad_x),
-            grad_residual=_rows(grad_residual),
-            grad_affine=grad_affine,
-            partials=partials,
-            **Norm(weight, bias, mean, variance, ctx.eps)._asdict(),
-            relu=ctx.relu,
-        )
-        grad_weight, grad_bias = (None, None) if grad_affine is None else grad_affine
-        return grad_x, grad_residual, grad_weight, grad_bias, None, None, None, None
+        needs = [*ctx.needs_input_grad[:2], any(ctx.needs_input_grad[2:4])]
+        *maps, affine = _backward(needs, *ctx.saved_tensors, ctx.eps, ctx.relu, grad_y, grad_twin)
+        found = zip((*maps, *affine), ctx.needs_input_grad, strict=False)
+        return *(grad if needed else None for grad, needed in found), None, None, None, None
 
 
 def _has_kernel(x: Tensor, norm: Norm, residual: Tensor | None) -> bool:
@@ -157,6 +207,12 @@ def pooled_side(side: int, window: Window) -> int:
     return (side + 2 * window.padding - window.kernel_size) // window.stride + 1
 
 
-def _rows(x: Tensor | None) -> Tensor | None:
+def rows(x: Tensor | None) -> Tensor | None:
     """(N, H, W, C), contiguous: a view of a channels_last map, and a copy of any other."""
     return None if x is None else x.permute(0, 2, 3, 1).contiguous()
+
+
+def empty_map(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """(N, C, H, W), channels_last, on the device of `like` and by default with its dtype."""
+    dtype, layout = dtype or like.dtype, torch.channels_last
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)

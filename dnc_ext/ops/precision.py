@@ -3,6 +3,8 @@
 import torch
 
 from dnc_ext.errors import InputError
+from dnc_ext.ops import native
+from dnc_ext.ops.build import targets
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
@@ -19,4 +21,23 @@ def resolve_precision(name: str, device: torch.device) -> str:
         return name
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
-    return "float32"
+    if native.backend(device) != "cpu" or targets.cpu_isa() == "portable":
+        return "float32"
+    if _has_matrix_unit():
+        return "bfloat16"
+    # Twice the multiply-adds of float32 in an instruction, as in bfloat16, and less rounding.
+    return "int16" if native.available(device) else "float32"
+
+
+def packs_products(precision: str, device: torch.device) -> bool:
+    """Whether our packed kernels multiply at this resolved precision, and not torch's."""
+    return (
+        native.backend(device) == "cpu"
+        and not (precision == "bfloat16" and _has_matrix_unit())
+        and native.available(device)
+    )
+
+
+def _has_matrix_unit() -> bool:
+    """Intel's AMX, which oneDNN uses for bfloat16. ATEN_CPU_CAPABILITY can rule it out."""
+    return targets.cpu_isa().startswith("avx512") and torch.cpu._init_amx()

@@ -1,11 +1,13 @@
 """A frozen stem's convolution and pooling in one CPU kernel, which never stores the large map."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dnc_ext.ops import native
-from dnc_ext.ops.norm import Window, pooled_side
+from dnc_ext.ops.norm import Window, empty_map, pooled_side, rows
 
 MAX_INPUT_CHANNELS = 4  # with more, oneDNN fills its vectors well
 
@@ -37,21 +39,44 @@ def pooled_stem(
     padding: Pair,
     window: Window,
 ) -> Tensor:
-    windows = map(Window, kernel.shape[2:], stride, padding)
-    size = list(map(pooled_side, x.shape[2:], windows))
-    y = x.new_empty(len(x), *(pooled_side(side, window) for side in size), len(kernel))
+    tensors = x.detach(), kernel.detach(), weight.detach()
+    pooled: Tensor = _pooled_stem(*tensors, stride, padding, window)
+    return pooled
+
+
+@torch.library.custom_op("dnc_ext::pooled_stem", mutates_args=())
+def _pooled_stem(
+    x: Tensor,
+    kernel: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    window: Sequence[int],
+) -> Tensor:
+    y = _empty_output(x, kernel, weight, stride, padding, window)
     native.launch(
         "pooled_stem",
-        x=x.permute(0, 2, 3, 1).contiguous(),
+        x=rows(x),
         filters=kernel.permute(0, 3, 2, 1).contiguous(),
         weight=weight,
-        y=y,
+        y=rows(y),
         stride=stride,
         padding=padding,
-        conv_size=size,
+        conv_size=_conv_size(x, kernel, stride, padding),
         window=window,
     )
-    return y.permute(0, 3, 1, 2)
+    return y
+
+
+@_pooled_stem.register_fake
+def _empty_output(x: Tensor, kernel: Tensor, weight: Tensor, *options: Sequence[int]) -> Tensor:
+    stride, padding, window = options
+    sides = (pooled_side(n, Window(*window)) for n in _conv_size(x, kernel, stride, padding))
+    return empty_map(x, (len(x), len(kernel), *sides))
+
+
+def _conv_size(x: Tensor, kernel: Tensor, *options: Sequence[int]) -> list[int]:
+    return list(map(pooled_side, x.shape[2:], map(Window, kernel.shape[2:], *options)))
 
 
 def pooled_stem_reference(

@@ -1,4 +1,5 @@
 import copy
+from collections import Counter
 
 import pytest
 import timm
@@ -6,8 +7,11 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from dnc_ext.layers import AtomConv2d
 from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.ops.precision import resolve_precision
 
 
 def shaken(model):
@@ -56,17 +60,123 @@ def test_resnet_on_each_device(device, stem_trains, monkeypatch):
     assert_same(model, FastPath(model), dtype=torch.float32, tolerance=1e-4)
 
 
-def test_only_convolutions_and_joined_passes_remain():
-    model = tiny_resnet()
-    model.conv1.requires_grad_(False)
+def divided_resnet():
+    model = shaken(timm.create_model("resnet18", channels=(16, 16, 32, 32), num_classes=0))
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Conv2d and module.kernel_size == (3, 3):
+            model.set_submodule(name, AtomConv2d.from_conv(module))
+        elif type(module) is nn.Conv2d:
+            module.requires_grad_(False)
+    return model
+
+
+def operations(run):
+    """How often each of the dispatcher's operations runs."""
+    counts = Counter()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            counts[op.name()] += 1
+            return op(*args, **kwargs or {})
+
+    with Recorder():
+        run()
+    return counts
+
+
+def test_only_our_passes_remain():
+    model = divided_resnet()
     network, x = FastPath(model), torch.randn(2, 3, 32, 32)
-    with torch.profiler.profile() as profile:
-        network(x).sum().backward()
-    ran = {event.key for event in profile.key_averages()}
-    assert "aten::convolution_backward" in ran
-    convolutions = [event for event in profile.events() if event.name == "aten::conv2d"]
-    assert len(convolutions) == sum(type(module) is nn.Conv2d for module in model.modules()) - 1
-    assert not {name for name in ran if any(map(name.count, ("batch_n", "relu", "max_p", "add")))}
+    ran = operations(lambda: network(x).sum().backward())
+    assert ran["dnc_ext::packed_conv"] == ran["dnc_ext::packed_conv_backward"] == 20
+    theirs = ("aten::conv", "batch_n", "relu", "max_p", "aten::add")
+    assert not {name for name in ran if any(map(name.count, theirs))}
+    assert network.kernels == {"pooled_stem": 1, "packed_winograd": 13, "packed_direct": 7}
+    assert model.layer1[0].conv2.plan == ("packed_winograd", "packed_winograd")
+    assert_same(model, network, dtype=torch.float32, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: timm.create_model("test_convnext", ls_init_value=0.5),
+        lambda: timm.create_model("test_convnext2", conv_mlp=True, act_layer="gelu"),
+        lambda: timm.create_model("test_resnet", zero_init_last=False),
+        lambda: timm.create_model("test_efficientnet"),
+        lambda: torchvision.models.squeezenet1_1(num_classes=8),
+    ],
+)
+def test_packed_layers_in_other_families(build):
+    model = shaken(build())
+    network = FastPath(model)
+    assert_same(model, network, dtype=torch.float32, tolerance=1e-3)
+    assert network.kernels["packed_direct"] >= 4
+
+
+def write_by_fused_adam(weight):
+    weight.requires_grad_().grad = torch.randn_like(weight)
+    torch.optim.AdamW([weight], 0.1, fused=True).step()
+    weight.requires_grad_(False).grad = None
+
+
+@pytest.mark.parametrize(
+    "write",
+    [write_by_fused_adam, lambda w: w.data.neg_(), lambda w: w.detach().numpy().fill(0.1)],
+)
+@pytest.mark.parametrize("name", ["conv1.coefficients", "conv2.atoms", "downsample.0.weight"])
+def test_filters_are_packed_once_and_never_stale(name, write):
+    model = divided_resnet()
+    for layer in model.modules():
+        if isinstance(layer, AtomConv2d):
+            layer.requires_grad_(False)
+    network, x = FastPath(model), torch.randn(2, 3, 32, 32)
+    packs = [operations(lambda: network(x).sum().backward())["dnc_ext::pack_filters"] for _ in "ab"]
+    assert packs == [40, 0]
+    write(model.layer2[0].get_parameter(name))
+    assert_same(model, network, dtype=torch.float32, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["auto", "bfloat16"])
+def test_narrow_precisions_are_near_and_named(precision):
+    model, x = divided_resnet(), torch.randn(2, 3, 32, 32)
+    network = FastPath(model, precision)
+    error = (network(x) - model(x)).norm() / model(x).norm()
+    expected = {"float32": (0, 1e-5), "int16": (1e-6, 1e-3), "bfloat16": (1e-4, 3e-2)}
+    assert network.precision == resolve_precision(precision, x.device)
+    assert expected[network.precision][0] <= error < expected[network.precision][1]
+
+
+def test_the_callers_autocast_is_followed():
+    model, x = divided_resnet(), torch.randn(2, 3, 32, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert FastPath(model)(x).dtype == model(x).dtype == torch.bfloat16
+
+
+def test_an_estimate_changes_only_the_atoms_gradient():
+    model, x = divided_resnet(), torch.randn(32, 3, 16, 16)
+    atoms, scale = model.layer2[0].conv2.atoms, model.bn1.weight
+    estimated = torch.autograd.grad(FastPath(model, estimate=True)(x).sum(), (atoms, scale))
+    torch.testing.assert_close(
+        estimated[1], torch.autograd.grad(FastPath(model)(x).sum(), scale)[0]
+    )
+    (of_sample,) = torch.autograd.grad(8 * model(x[::8]).sum(), atoms)
+    assert (estimated[0] - of_sample).norm() < 1e-4 * of_sample.norm()
+
+
+def test_a_convolution_with_a_pre_hook_stays_packed():
+    model = divided_resnet()
+    network, calls = FastPath(model), []
+    model.layer3[0].conv2.register_forward_pre_hook(lambda _, x: calls.append(1) or 2 * x[0])
+    assert_same(model, network, dtype=torch.float32, tolerance=1e-4)
+    assert (len(calls), network.coverage.packed, sum(network.kernels.values())) == (2, 20, 21)
+
+
+def test_a_wrong_input_gets_torchs_error():
+    network = FastPath(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()))
+    with pytest.raises(RuntimeError, match="to have 8 channels"):
+        network(torch.randn(1, 9, 4, 4))
+    with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+        network(torch.randn(1, 8, 2, 2))
 
 
 @pytest.mark.parametrize(
@@ -152,6 +262,7 @@ def test_live_statistics_move_as_they_would():
     torch.testing.assert_close(network(x), plain(x))
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     assert "eval mode" in network.coverage.refusal
+    assert network.coverage.packed == 12
 
 
 def stores_its_output(self, x):
@@ -169,6 +280,7 @@ def stops_gradients(self, x):
     ("body", "reason"),
     [
         (lambda self, x: self.norm(x) if x.sum() > 0 else -self.norm(x), "cannot trace"),
+        (lambda self, x: self.norm(x) + 0 * torch.rand(1).item(), "random numbers"),
         (stores_its_output, "sets attributes"),
         (stops_gradients, "no_grad"),
         (torch.autocast("cpu", enabled=False)(lambda self, x: self.norm(x)), "autocast"),

@@ -1,0 +1,123 @@
+// What the packing of filters and the packed convolution agree on.
+//
+// A pass convolves a source (X, or dY) into a target (Y, or dX) as one matrix product for each
+// point: rows (tiles or pixels) × depth, times depth × target channels. Winograd's forms have
+// several points and the source's channels as depth. The direct form has one, and taps × channels.
+#pragma once
+
+#include <vector>
+
+#include "panel.h"
+#include "products.h"
+#include "winograd_schemes.h"
+
+namespace dnc::cpu::packed {
+
+constexpr int kWide = kPanel<float>, kStep = kLanes<float>;
+constexpr int kLine = 16;    // words in a cache line; depth is padded to whole lines
+constexpr int kWidest = 32;  // the panel of any instruction set; targets are padded to it
+
+// A group is the target channels whose sums are held at once.
+constexpr int group_of(int points) { return points > 9 ? 32 : points > 1 ? 64 : 128; }
+
+// Filters lie in the order of their use: (group, point, panel, 1 + words, kWide). A panel's first
+// row holds its columns' units. Word w of a narrow column pairs the values at first_of(w) and one
+// vector later.
+template <class Product>
+struct Layout {
+  int points;
+  int64_t depth, targets;
+  int64_t words = round_up(depth, kLine* Product::kPerWord) / Product::kPerWord;
+  int64_t width = round_up(targets, kWidest);
+
+  static int64_t first_of(int64_t word) { return 2 * word - word % kStep; }
+  int64_t padded_depth() const { return words * Product::kPerWord; }
+  int64_t size() const { return points * (1 + words) * width; }
+
+  int64_t panel(int point, int64_t channel) const {
+    const int64_t group = group_of(points), first = channel / group * group;
+    return (1 + words) *
+           (first * points + point * std::min(group, width - first) + channel - first);
+  }
+};
+
+struct Tap {
+  int index, down, right;  // which of the kernel's, and where it reads
+};
+
+// The target pixels from (top, left) on, a stride apart, which all meet the same taps.
+struct Phase {
+  int top, left;
+  std::vector<Tap> taps;
+};
+
+// A convolution's options, as ops/packed/ lists them.
+struct Form {
+  int kernel[2], stride[2], padding[2], dilation[2];
+  int tile;  // the side of Winograd's tiles, or 0 for the direct form
+  int product;
+  bool backward;
+
+  explicit Form(const Arguments& args) : backward(args.integer("backward")) {
+    const auto& values = args.integers("form");
+    require(values.size() == 10, "a form has ten numbers");
+    for (int axis = 0; axis < 2; ++axis) {
+      kernel[axis] = values[axis], stride[axis] = values[2 + axis];
+      padding[axis] = values[4 + axis], dilation[axis] = values[6 + axis];
+      require(kernel[axis] > 0 && stride[axis] > 0 && dilation[axis] > 0, "a step is not positive");
+      require(!values[8] || (kernel[axis] == 3 && stride[axis] == 1 && padding[axis] == 1 &&
+                             dilation[axis] == 1),
+              "Winograd needs a 3x3 kernel with stride, padding and dilation 1");
+    }
+    tile = values[8], product = values[9];
+  }
+
+  // Forward there is one. Backward there is one for each remainder of the stride, so that no
+  // product is spent on the zeros between dY's pixels.
+  std::vector<Phase> phases() const {
+    std::vector<Phase> all;
+    for (int top = 0; top < (backward ? stride[0] : 1); ++top) {
+      for (int left = 0; left < (backward ? stride[1] : 1); ++left) {
+        all.push_back({top, left, {}});
+        for (int t = 0; t < kernel[0] * kernel[1]; ++t) {
+          const int y = t / kernel[1] * dilation[0] - padding[0];
+          const int x = t % kernel[1] * dilation[1] - padding[1];
+          if (!backward) {
+            all.back().taps.push_back({t, y, x});
+          } else if ((top - y) % stride[0] == 0 && (left - x) % stride[1] == 0) {
+            all.back().taps.push_back({t, (top - y) / stride[0], (left - x) / stride[1]});
+          }
+        }
+      }
+    }
+    return all;
+  }
+};
+
+template <class Scheme>
+constexpr int kPointsOf = Scheme::kFilter.kRows * Scheme::kFilter.kRows;
+
+template <class Body>
+void with_scheme(int tile, Body body) {
+  if (tile == 1) return body.template operator()<WholePixel>();
+  if (tile == 2) return body.template operator()<WholePair>();
+  require(tile == 4, "Winograd's tiles have the side 1, 2 or 4");
+  body.template operator()<FourOutputs>();
+}
+
+// Packed filters travel as int32, since their words need not be valid floats.
+inline float* words_of(const Tensor& filters, int64_t expected) {
+  require(filters.shape == std::vector<int64_t>{expected}, "the packed filters have another form");
+  return reinterpret_cast<float*>(filters.as<int32_t>());
+}
+
+template <class Product>
+int64_t direct_size(const std::vector<Phase>& phases, int64_t sources, int64_t targets) {
+  int64_t size = 0;
+  for (const Phase& phase : phases) {
+    size += Layout<Product>{1, sources * std::ssize(phase.taps), targets}.size();
+  }
+  return size;
+}
+
+}  // namespace dnc::cpu::packed

@@ -1,0 +1,181 @@
+// Makes the filters of packed_conv.cpp: composes A·D, transforms, and narrows, a panel at a time.
+#include "packed.h"
+
+namespace dnc::cpu::packed {
+namespace {
+
+constexpr int kBatch = 8;  // source channels that are transposed together
+
+// Kernels (n, c, taps), or coefficients (n, c, m) with atoms (m, taps).
+struct Weights {
+  const float *data, *atoms;
+  int64_t sources, targets;
+  int m, taps;
+  bool backward;
+
+  int64_t scratch() const { return int64_t{kBatch} * (m + taps) * kWide; }
+
+  // Calls body(source channel, its kernels (taps, panel)) for the panel of targets from `first`.
+  template <class Body>
+  DNC_INLINE void for_kernels(int64_t first, float* scratch, Body body) const {
+    float* const kernels = scratch + kBatch * m * kWide;
+    for (int64_t s0 = 0; s0 < sources; s0 += kBatch) {
+      const int count = std::min<int64_t>(kBatch, sources - s0);
+      transpose(first, s0, count, scratch);
+      for (int s = 0; s < count; ++s) {
+        const float* factors = scratch + s * m * kWide;
+        if (atoms) compose(factors, kernels);
+        body(s0 + s, atoms ? kernels : factors);
+      }
+    }
+  }
+
+ private:
+  // to (count, m, panel). Rows lie too far apart to be guessed, so it asks for the next ones.
+  void transpose(int64_t first, int64_t s0, int count, float* to) const {
+    const int64_t row = (backward ? targets : sources) * m;
+    const float* from = data + (backward ? s0 * row + first * m : first * row + s0 * m);
+    const int rows = backward ? count : kWide, run = (backward ? kWide : count) * m;
+    const float* next = from + 2 * (backward ? kBatch * row : run);
+    for (int r = 0; r < rows; ++r) {
+      for (int at = 0; at < run; at += kLine) __builtin_prefetch(next + r * row + at);
+    }
+    if (!backward) return transpose_panel(from, row, targets - first, run, to, kWide);
+    for (int s = 0; s < count; ++s) {
+      transpose_panel(from + s * row, m, targets - first, m, to + s * m * kWide, kWide);
+    }
+  }
+
+  DNC_INLINE void compose(const float* factors, float* kernels) const {
+    if (taps != 9)
+      return multiply<float>({atoms, 1, taps}, factors, taps, m, kernels, kWide, false);
+    _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
+      Floats sums[9] = {};
+      for (int k = 0; k < m; ++k) {
+        const Floats factor = load(factors + k * kWide + at);
+        DNC_UNROLL for (int t = 0; t < 9; ++t) sums[t] += atoms[k * 9 + t] * factor;
+      }
+      DNC_UNROLL for (int t = 0; t < 9; ++t) store(kernels + t * kWide + at, sums[t]);
+    }
+  }
+};
+
+// Finishes a panel whose `values` (depth, panel) are written. For float32 they lie in it already.
+template <class Product>
+void finish_panel(const Layout<Product>& layout, float* values, float* panel) {
+  std::fill(values + layout.depth * kWide, values + layout.padded_depth() * kWide, 0.f);
+  std::fill_n(panel, kWide, 1.f);
+  if constexpr (Product::kScaled) {
+    Floats squares[4][kPanelVectors] = {};
+    for (int64_t d = 0; d < layout.padded_depth(); d += 4) {
+      DNC_UNROLL for (int i = 0; i < 4 * kPanelVectors; ++i) {
+        const Floats value = load(values + d * kWide + i * kStep);
+        squares[i / kPanelVectors][i % kPanelVectors] += value * value;
+      }
+    }
+    for (int v = 0; v < kPanelVectors; ++v) {
+      store(panel + v * kStep, squares[0][v] + squares[1][v] + squares[2][v] + squares[3][v]);
+    }
+    for (int c = 0; c < kWide; ++c) panel[c] = Product::unit(panel[c]);
+  }
+  if constexpr (Product::kPerWord == 2) {
+    const Floats factors[] = {1 / load(panel), 1 / load(panel + kStep)};
+    for (int64_t w = 0; w < layout.words; ++w) {
+      DNC_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const float* low = values + layout.first_of(w) * kWide + v * kStep;
+        const Words pair = Product::pair(load(low), load(low + kStep * kWide), factors[v]);
+        store(panel + (1 + w) * kWide + v * kStep, floats_of(pair));
+      }
+    }
+  }
+}
+
+template <class Product, class Scheme>
+void pack_winograd(const Weights& w, const Tensor& out, int threads) {
+  constexpr int kSide = Scheme::kFilter.kRows, kPoints = kPointsOf<Scheme>;
+  constexpr bool kNarrow = Product::kPerWord == 2;
+  const Layout<Product> layout{kPoints, w.sources, w.targets};
+  float* const filters = words_of(out, layout.size());
+  const int64_t staged_step = layout.padded_depth() * kWide + kLine;
+  const int64_t per_thread = w.scratch() + kNarrow * kPoints * staged_step;
+  float* const memory = workspace<float>(threads * per_thread);
+  parallel_for(layout.width / kWide, threads, [&](int64_t task, int thread) {
+    const int64_t first = task * kWide;
+    float *const scratch = memory + thread * per_thread, *panel = filters + layout.panel(0, first);
+    const int64_t panel_step = layout.panel(1, first) - layout.panel(0, first);
+    float* const values = kNarrow ? scratch + w.scratch() : panel + kWide;
+    const int64_t step = kNarrow ? staged_step : panel_step;
+    const int64_t tap_step = w.backward ? -kWide : kWide;  // backward, kernels turn by 180°
+    w.for_kernels(first, scratch, [&](int64_t s, const float* kernels) {
+      _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
+        const float* centre = kernels + 4 * kWide + at;
+        float* to = values + s * kWide + at;
+        transform<Scheme::kFilter>(
+            [&](int i, int j) { return load(centre + (i * 3 + j - 4) * tap_step); },
+            [&](int i, int j, Floats v) { store(to + (i * kSide + j) * step, v); });
+      }
+    });
+    for (int p = 0; p < kPoints; ++p)
+      finish_panel(layout, values + p * step, panel + p * panel_step);
+  });
+}
+
+template <class Product>
+void pack_direct(const Weights& w, const std::vector<Phase>& phases, const Tensor& out,
+                 int threads) {
+  constexpr bool kNarrow = Product::kPerWord == 2;
+  struct Part {
+    Layout<Product> layout;
+    int64_t packed, staged;  // where it starts in the filters, and in a thread's scratch
+  };
+  std::vector<Part> parts;
+  int64_t size = 0, per_thread = w.scratch();
+  for (const Phase& phase : phases) {
+    parts.push_back({{1, w.sources * std::ssize(phase.taps), w.targets}, size, per_thread});
+    size += parts.back().layout.size();
+    per_thread += kNarrow * parts.back().layout.padded_depth() * kWide;
+  }
+  float *const filters = words_of(out, size), *memory = workspace<float>(threads * per_thread);
+  parallel_for(parts[0].layout.width / kWide, threads, [&](int64_t task, int thread) {
+    float* const scratch = memory + thread * per_thread;
+    const auto panel = [&](const Part& p) {
+      return filters + p.packed + p.layout.panel(0, task * kWide);
+    };
+    const auto values = [&](const Part& p) {
+      return kNarrow ? scratch + p.staged : panel(p) + kWide;
+    };
+    w.for_kernels(task * kWide, scratch, [&](int64_t s, const float* kernels) {
+      for (size_t i = 0; i < parts.size(); ++i) {
+        float* to = values(parts[i]) + s * kWide;
+        for (const Tap& tap : phases[i].taps) {
+          read_panel(kernels + tap.index * kWide, kWide, to);
+          to += w.sources * kWide;
+        }
+      }
+    });
+    for (const Part& part : parts) finish_panel(part.layout, values(part), panel(part));
+  });
+}
+
+DNC_KERNEL(pack_filters) {
+  const Form form(args);
+  const Tensor &weight = args.tensor("weight"), &atoms = args.tensor("atoms");
+  const Weights w{.data = weight.as<float>(),
+                  .atoms = atoms.as<float>(),
+                  .sources = weight.size(form.backward ? 0 : 1),
+                  .targets = weight.size(form.backward ? 1 : 0),
+                  .m = static_cast<int>(weight.size(2)),
+                  .taps = form.kernel[0] * form.kernel[1],
+                  .backward = form.backward};
+  require(w.atoms ? atoms.shape == std::vector<int64_t>{w.m, w.taps} : w.m == w.taps,
+          "the weights do not match the kernel's size");
+  const Tensor& out = args.tensor("filters");
+  with_product(form.product, [&]<class Product>() {
+    if (!form.tile) return pack_direct<Product>(w, form.phases(), out, args.threads);
+    with_scheme(form.tile,
+                [&]<class Scheme>() { pack_winograd<Product, Scheme>(w, out, args.threads); });
+  });
+}
+
+}  // namespace
+}  // namespace dnc::cpu::packed

@@ -1,0 +1,126 @@
+"""What the fast path's graph calls. Each step gives a twin of its output: see `frozen_norm`."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.ops.conv import Plan
+from dnc_ext.ops.norm import Norm, Window, frozen_norm
+from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
+from dnc_ext.ops.stem import can_pool_stem, pooled_stem
+
+SAMPLING = {32: 8, 16: 4}  # from a batch of 32, an estimate takes one image in 8
+LINEAR = (1, 1, 1, 1, 0, 0, 1, 1)  # a linear layer's options, as a convolution's
+
+Twins = tuple[Tensor, Tensor]
+
+
+@dataclass
+class Packing:
+    """What the packed layers of one fast path share."""
+
+    estimate: bool
+    precision: str = "float32"
+    caches: dict[nn.Module, FilterCache] = field(default_factory=lambda: defaultdict(FilterCache))
+    ran: dict[nn.Module, str] = field(default_factory=dict)  # each layer's kernel in this call
+
+    def sampling(self, images: int) -> int:
+        steps = (step for least, step in SAMPLING.items() if self.estimate and images >= least)
+        return max(steps, default=1)
+
+
+def run_norm(
+    module: Any, x: Tensor, residual: Tensor | None, relu: bool, pool: Window | None
+) -> Twins:
+    return frozen_norm(x, _norm_of(module), residual, relu=relu, pool=pool)
+
+
+def run_stem(packing: Packing, conv: Any, norm: Any, x: Tensor, relu: bool, pool: Window) -> Twins:
+    x = _after_pre_hooks(conv, x)
+    if not can_pool_stem(x, conv.weight, norm.weight, conv.padding, pool):
+        return run_norm(norm, conv.forward(x), None, relu, pool)
+    packing.ran[conv] = "pooled_stem"
+    pooled = pooled_stem(x, conv.weight, norm.weight, conv.stride, conv.padding, pool)
+    return run_norm(norm, pooled, None, relu, None)
+
+
+def run_packed(
+    packing: Packing, module: Any, x: Tensor, norm: Any, residual: Any, activation: str | None
+) -> Twins:
+    """activation(norm(module(x)) + residual), for a module that `is_packable`."""
+    x = _after_pre_hooks(module, x)
+    if (twins := _packed(packing, module, x, norm, residual, activation)) is not None:
+        return twins
+    y = module.forward(x)
+    if norm is not None:
+        return run_norm(norm, y, residual, activation == "relu", None)
+    y = getattr(F, activation)(y) if activation else y
+    return y, y
+
+
+def _packed(
+    packing: Packing, module: Any, x: Tensor, norm: Any, residual: Any, activation: str | None
+) -> Twins | None:
+    """None where torch must do it, if only to raise its own error."""
+    linear, divided = type(module) is nn.Linear, type(module) is AtomConv2d
+    weight, atoms = (module.coefficients, module.atoms) if divided else (module.weight, None)
+    norm = None if norm is None else _norm_of(norm)
+    vectors = [v for v in (module.bias, *(norm or ())[:4]) if v is not None]
+    if not (
+        all(_is_plain(t) for t in (x, weight, atoms, residual, *vectors) if t is not None)
+        and all(v.shape == weight.shape[:1] and v.is_contiguous() for v in vectors)
+        and (x.shape[-1:] == weight.shape[1:] if linear else x.shape[1:-2] == weight.shape[1:2])
+        and not (divided and (module.algorithm != "auto" or _trains(weight)))
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
+    ):
+        return None
+    maps = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2) if linear else x
+    options = LINEAR if linear else _options(module)
+    form = Form.choose(options, weight.shape[:2], maps.shape[2:], packing.precision)
+    shape = len(maps), len(weight), *form.out_size(maps.shape[2:])
+    if min(shape) < 1 or (residual is not None and residual.shape != shape):
+        return None
+    layer = Layer(form, packing.caches[module], activation, packing.sampling(len(maps)))
+    y, twin = packed_conv(maps, weight, atoms, module.bias, norm, residual, layer)
+    packing.ran[module] = form.kernel
+    if divided:
+        module.note_plan(Plan(form.kernel, form.kernel), y.requires_grad)
+    if linear:
+        y = twin = y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return y, twin
+
+
+def _after_pre_hooks(module: nn.Module, x: Tensor) -> Tensor:
+    for hook in tuple(module._forward_pre_hooks.values()):
+        if (result := hook(module, (x,))) is not None:
+            (x,) = result if isinstance(result, tuple) else (result,)
+    return x
+
+
+def _options(conv: Any) -> tuple[int, ...]:
+    return *conv.kernel_size, *conv.stride, *conv.padding, *conv.dilation
+
+
+def _is_plain(tensor: Any) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0
+    )
+
+
+def _trains(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
+
+
+def _norm_of(module: Any) -> Norm:
+    vectors = module.weight, module.bias, module.running_mean, module.running_var
+    return Norm(*vectors, float(module.eps))

@@ -1,0 +1,63 @@
+"""How a packed convolution is computed, and so how its filters lie: see csrc/cpu/packed.h."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+PRODUCTS = ("float32", "bfloat16", "int16")
+POINTS = {1: 1, 2: 9, 4: 36}  # the products for a tile of each side
+LINE, WIDEST_PANEL = 16, 32
+
+
+class Form(NamedTuple):
+    kernel_h: int
+    kernel_w: int
+    stride_h: int
+    stride_w: int
+    pad_h: int
+    pad_w: int
+    dilation_h: int
+    dilation_w: int
+    tile: int  # the side of Winograd's tiles, or 0 for the direct form
+    product: int  # an index of PRODUCTS
+
+    @staticmethod
+    def choose(
+        options: Sequence[int], channels: Sequence[int], size: Sequence[int], precision: str
+    ) -> "Form":
+        """`options` are the first eight fields. The batch has no say, so it moves no result."""
+        tile = 0
+        if tuple(options) == (3, 3, 1, 1, 1, 1, 1, 1) and not any(c % LINE for c in channels):
+            tile = max(size) if max(size) <= 2 else 4
+        return Form._make((*options, tile, PRODUCTS.index(precision)))
+
+    @property
+    def kernel(self) -> str:
+        return "packed_winograd" if self.tile else "packed_direct"
+
+    @property
+    def narrow(self) -> bool:
+        return self.product > 0
+
+    def out_size(self, size: Sequence[int]) -> list[int]:
+        axes = zip(size, self[0:2], self[2:4], self[4:6], self[6:8], strict=True)
+        return [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
+
+    def packed_size(self, in_channels: int, out_channels: int, backward: bool) -> int:
+        """In 32-bit words."""
+        sources, targets = (out_channels, in_channels) if backward else (in_channels, out_channels)
+        taps = [1] * POINTS[self.tile] if self.tile else self._taps_by_phase(backward)
+        in_line = LINE * (2 if self.narrow else 1)
+        rows = sum(1 + LINE * math.ceil(count * sources / in_line) for count in taps)
+        return rows * WIDEST_PANEL * math.ceil(targets / WIDEST_PANEL)
+
+    def _taps_by_phase(self, backward: bool) -> list[int]:
+        if not backward:
+            return [self.kernel_h * self.kernel_w]
+        phases = Counter(
+            (i * self.dilation_h % self.stride_h, j * self.dilation_w % self.stride_w)
+            for i in range(self.kernel_h)
+            for j in range(self.kernel_w)
+        )
+        return [*phases.values()] + [0] * (self.stride_h * self.stride_w - len(phases))

@@ -1,0 +1,220 @@
+"""The packed convolution against torch's operations in float64."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from dnc_ext.ops import build, native
+from dnc_ext.ops.build import targets
+from dnc_ext.ops.norm import Norm
+from dnc_ext.ops.packed import FilterCache, Form, Layer, operators, packed_conv
+from dnc_ext.ops.packed.form import PRODUCTS
+
+# Of the largest value. Narrow products also leave a bfloat16 trace, which some gradients read.
+TOLERANCE = {"float32": 1e-5, "bfloat16": 3e-2, "int16": 2e-3}
+TRACE_TOLERANCE = 1e-2
+PLAIN = (3, 3, 1, 1, 1, 1, 1, 1)
+
+
+def assert_near(found, expected, tolerance):
+    bound = tolerance * expected.abs().max().item()
+    torch.testing.assert_close(found.double(), expected.double(), rtol=0, atol=bound)
+
+
+def layer_for(x, weight, precision, options=PLAIN, **more):
+    form = Form.choose(options, weight.shape[:2], x.shape[2:], precision)
+    return Layer(form, FilterCache(), **more)
+
+
+def check(precision, batch, c, n, size, options=PLAIN, m=None, ending="norm+residual+relu"):
+    x = torch.randn(batch, c, *size)
+    atoms = torch.randn(m, *options[:2]) / m**0.5 if m else None
+    weight = torch.randn(n, c, *([m] if m else options[:2])) / (c * options[0] * options[1]) ** 0.5
+    activation = next((name for name in ("relu", "gelu") if name in ending), None)
+    layer = layer_for(x, weight, precision, options, activation=activation)
+    shape = batch, n, *layer.form.out_size(size)
+    bias, scale, shift, mean = torch.randn(4, n)
+    scale[0] = 0  # as in a fresh residual block
+    residual, variance = torch.randn(shape), torch.rand(n) + 0.5
+    leaves = {"x": x, "filters": atoms if m else weight, "bias": bias}
+    leaves |= {"scale": scale, "shift": shift} if "norm" in ending else {}
+    leaves |= {"residual": residual} if "residual" in ending else {}
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    norm = Norm(scale, shift, mean, variance, 1e-3) if "norm" in ending else None
+    inputs = x, weight, atoms, bias, norm, leaves.get("residual"), layer
+    y, twin = packed_conv(*inputs)
+    with torch.no_grad():
+        assert packed_conv(*inputs)[0].equal(y)
+
+    kernel = torch.einsum("nck,kij->ncij", weight.double(), atoms.double()) if m else weight
+    geometry = options[2:4], options[4:6], options[6:8]
+    expected = F.conv2d(x.double(), kernel.double(), bias.double(), *geometry)
+    if norm:
+        vectors = (v.double() for v in (mean, variance, scale, shift))
+        expected = F.batch_norm(expected, *vectors, eps=1e-3)
+    expected = expected + residual if "residual" in ending else expected
+    assert_near(
+        y, getattr(F, activation)(expected) if activation else expected, TOLERANCE[precision]
+    )
+    if activation:  # rounding may move a value across ReLU's corner
+        expected = F.gelu(expected) if activation == "gelu" else expected * (y > 0)
+
+    grads = torch.randn(2, *shape)
+    found = torch.autograd.grad((y, twin), leaves.values(), tuple(grads))
+    wanted = torch.autograd.grad(expected, leaves.values(), grads.double().sum(0))
+    for name, ours, theirs in zip(leaves, found, wanted, strict=True):
+        traced = layer.form.narrow and (name == "scale" or activation == "gelu")
+        assert_near(ours, theirs, 2 * TOLERANCE[precision] + traced * TRACE_TOLERANCE)
+
+
+CASES = [
+    (2, 64, 64, (8, 8), PLAIN, 9),
+    (7, 48, 80, (17, 19), PLAIN, 12),
+    (1, 528, 16, (3, 5), PLAIN, None, "norm"),
+    (130, 16, 144, (2, 2), PLAIN, 4, "norm+relu"),
+    (3, 32, 48, (1, 2), PLAIN, None, "relu"),
+    (9, 80, 144, (1, 1), PLAIN, 9, ""),
+    (3, 70, 33, (9, 6), PLAIN, 9),
+    (3, 64, 136, (9, 8), (3, 3, 2, 2, 1, 1, 1, 1), 9),
+    (3, 32, 24, (7, 8), (1, 1, 2, 2, 0, 0, 1, 1), None, "norm"),
+    (1, 96, 300, (211, 1), (1, 1, 1, 1, 0, 0, 1, 1), None, "gelu"),
+    (2, 9, 11, (15, 14), (2, 5, 3, 2, 3, 0, 2, 3), 7),
+]
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("precision", PRODUCTS)
+def test_matches_float64(precision, threads):
+    for case in CASES:
+        check(precision, *case)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=60)
+@given(
+    precision=st.sampled_from(PRODUCTS),
+    channels=pairs(4, 40),
+    size=pairs(1, 13),
+    options=st.none() | st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
+)
+def test_random_shapes(precision, channels, size, options):
+    if options is None:
+        channels = [16 * (1 + c % 4) for c in channels]
+    options = sum(options, ()) if options else PLAIN
+    assume(min(Form.choose(options, channels, size, precision).out_size(size)) >= 1)
+    check(precision, 3, *channels, size, options)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_other_vector_widths_on_models_of_the_instructions(vector_bytes, monkeypatch):
+    target = targets.cpu_target("portable")
+    target = dataclasses.replace(
+        target,
+        sources=tuple(s for s in target.sources if s.stem.startswith(("packed", "epi", "finger"))),
+        compile=(*target.compile, "-O0", f"-DDNC_VECTOR_BYTES={vector_bytes}", "-Wno-psabi"),
+    )
+    monkeypatch.setitem(native._libraries, "cpu", build.import_library(build.build(target)))
+    for precision in PRODUCTS:
+        check(precision, 2, 48, 48, (5, 6))
+        check(precision, 10, 16, 16, (2, 2))
+        check(precision, 2, 20, 37, (5, 6), (3, 3, 2, 2, 1, 1, 1, 1), None, "gelu")
+
+
+def convolve(x, weight, precision, options=PLAIN, **more):
+    layer = layer_for(x, weight, precision, options, **more)
+    return packed_conv(x, weight, None, None, None, None, layer)[0]
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_integer_sums_cannot_overflow(size):
+    """Equal values reach the bound on a sum, and a lone value that on an operand."""
+    x, weight = torch.full((2, 8192, 1, 1), size), torch.ones(16, 8192, 1, 1)
+    x[1, 1:] = weight[1, 1:] = 0
+    expected = F.conv2d(x.double(), weight.double())
+    found = convolve(x, weight, "int16", (1, 1, 1, 1, 0, 0, 1, 1))
+    torch.testing.assert_close(found.double(), expected, rtol=3e-3, atol=0)
+
+
+def test_int16_rounds_less_than_autocast_even_beside_a_loud_image():
+    x, weight = torch.randn(2, 256, 8, 8).relu(), torch.randn(64, 256, 3, 3)
+    x[1] *= 1e6
+    expected = F.conv2d(x[:1].double(), weight.double(), padding=1)
+    rounded = F.conv2d(x[:1].bfloat16().double(), weight.bfloat16().double(), padding=1)
+    ours = convolve(x, weight, "int16")[:1]
+    assert (ours - expected).norm() < 0.5 * (rounded - expected).norm()
+
+
+@pytest.mark.parametrize("precision", PRODUCTS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_what_is_not_finite_spreads_over_its_tile_and_no_further(precision, value):
+    x, weight = torch.randn(2, 16, 12, 12), torch.randn(16, 16, 3, 3)
+    x[0, 3, 5, 5] = value
+    broken = ~convolve(x, weight, precision).isfinite()
+    assert broken[0, :, 4:7, 4:7].all()
+    broken[0, :, 4:8, 4:8] = False
+    assert not broken.any()
+
+
+def test_gelu_holds_far_into_both_tails():
+    x = torch.cat([torch.linspace(-30, 30, 4000), torch.tensor([-1e20, 1e20] * 8)])
+    x = x.view(-1, 16, 1, 1).requires_grad_()
+    identity = torch.eye(16)[..., None, None]
+    y = convolve(x, identity, "float32", (1, 1, 1, 1, 0, 0, 1, 1), activation="gelu")
+    expected = F.gelu(x.double())
+    torch.testing.assert_close(y.double(), expected, rtol=5e-7, atol=5e-7)
+    grads = [torch.autograd.grad(result.sum(), x)[0] for result in (y, expected)]
+    torch.testing.assert_close(*grads, rtol=0, atol=1e-6)
+
+
+def test_the_estimate_is_the_sampled_images_gradient_scaled_up():
+    x, weight = torch.randn(10, 16, 5, 5), torch.randn(16, 16, 9)
+    atoms, grad = torch.randn(9, 3, 3, requires_grad=True), torch.randn(10, 16, 5, 5)
+    layer = layer_for(x, weight, "float32", sampling=4)
+    packed_conv(x, weight, atoms, None, None, None, layer)[0].backward(grad)
+    y = F.conv2d(x[::4], torch.einsum("nck,kij->ncij", weight, atoms), padding=1)
+    assert_near(atoms.grad, torch.autograd.grad(y, atoms, grad[::4] * 10 / 3)[0], 1e-4)
+
+
+def test_any_change_moves_the_fingerprint():
+    values = torch.randn(70_003)
+    changed = [values, -values, values.roll(1), values.roll(32), values.roll(1 << 15)]
+    for at in (0, 33, 1 << 15, 70_002):
+        changed.append(values.clone())
+        changed[-1].view(torch.int32)[at] ^= 1
+    square = values[:64].view(8, 8)
+    changed += [square, square.T]
+    assert len({int(operators.fingerprint(tensor)) for tensor in changed}) == len(changed)
+    assert operators.fingerprint(values.clone()) == operators.fingerprint(values)
+
+
+def test_the_ops_are_registered_with_true_fakes():
+    x, weight = torch.randn(2, 16, 5, 6), torch.randn(32, 16, 3, 3)
+    form = list(Form.choose(PLAIN, (16, 32), (5, 6), "int16"))
+    filters, turned = (operators.pack_filters(weight, None, form, back) for back in (False, True))
+    forward = x, filters, form, 32, True, None, None, None, None, None, 0.0, None, 1
+    y, trace = operators.forward(*forward)
+    calls = {
+        "fingerprint": (weight,),
+        "pack_filters": (weight, None, form, True),
+        "packed_conv": forward,
+        "packed_conv_backward": (y, turned, form, list(x.shape)),
+        "epilogue_backward": (y, True, None, trace, None, None, 0.0, 1),
+    }
+    for name, arguments in calls.items():
+        op = getattr(torch.ops.dnc_ext, name)
+        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
