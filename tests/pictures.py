@@ -14,10 +14,10 @@ def save(path, pixels=None, **options):
     return path
 
 
-def class_folders(root, classes=5, images=30):
+def class_folders(root, classes=5, images=30, suffix="png"):
     """Each class is one texture under noise."""
     for label in range(classes):
         for index in range(images):
             pixels = noise(8, 8, 3, seed=label) // 4 + noise(8, 8, 3, seed=[label, index, 1]) // 2
-            save(root / f"class {label}" / f"{index}.png", pixels)
+            save(root / f"class {label}" / f"{index}.{suffix}", pixels)
     return root
