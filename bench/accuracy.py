@@ -31,7 +31,7 @@ from dnc_ext.data import ImageSet, as_image_set
 from dnc_ext.fewshot.episodes import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
 from dnc_ext.files import write_atomically
-from dnc_ext.models import load_backbone, preprocessing_of
+from dnc_ext.models import input_spec_of, load_backbone
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.describe import describe
 from dnc_ext.recipes.neighbors.guard import SHARES, Guard
@@ -175,7 +175,7 @@ def adapt(root: Path, run: Run, model: nn.Module) -> dict[str, Any]:
 def score(root: Path, run: Run, model: nn.Module) -> dict[str, float]:
     labeled, record = split(root, run.data, run.unlabeled)[1], {}
     if run.method == "inner":
-        pixels, preprocessing = labeled.pixels(run.size), preprocessing_of(model, run.size)
+        pixels, preprocessing = labeled.pixels(run.size), input_spec_of(model, run.size)
         features = describe(Student(model.eval(), pixels, preprocessing)).inner()
     else:
         features = embed(model, labeled, size=run.size, progress=False)

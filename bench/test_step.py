@@ -5,7 +5,7 @@ import timm
 import torch
 
 from dnc_ext.adapt import prepare
-from dnc_ext.models import preprocessing_of
+from dnc_ext.models import input_spec_of
 from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.training.memory import reusing_memory
 from dnc_ext.training.recipe import Settings
@@ -22,7 +22,7 @@ def make_step(size, device, algorithm):
     prepare(model.to(device), algorithm=algorithm)
     pixels = torch.randint(256, (IMAGES, 3, 4, 4), dtype=torch.uint8)
     pixels = torch.nn.functional.interpolate(pixels, size).permute(0, 2, 3, 1).contiguous()
-    student = Student(model, pixels, preprocessing_of(model, size))
+    student = Student(model, pixels, input_spec_of(model, size))
     if algorithm == "composed":
         student.network = model.to(memory_format=torch.channels_last)
     recipe = Neighbors(student, Settings(1, IMAGES, 0, Neighbors.augmentation))

@@ -7,25 +7,33 @@ from typing import Any
 
 # An old module, and the modules that hold its names now.
 MOVED = {
-    "backbones": ["models"],
+    "backbones": ["models", "moved"],
     "backbones.few_shot": ["models.few_shot"],
-    "backbones.preprocessing": ["models"],
+    "backbones.preprocessing": ["models", "moved"],
     "conform": ["recipes", "training"],
     "conform.loop": ["training.loop"],
     "conform.recipe": ["training.recipe"],
     "fewshot.embedding": ["inference.embedding"],
     "fewshot.prediction": ["inference.prediction"],
+    "layers.fusion": ["layers.fast_path"],
+    "ops.conv_kernel": ["ops.conv.kernel"],
 }
+RENAMED = {"Preprocessing": "InputSpec", "preprocessing_of": "input_spec_of", "fuse": "FastPath"}
 
 
 class OldModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if module := sys.modules.get(f"{self.__name__}.{name}"):
             return module
+        name = RENAMED.get(name, name)
         for home in () if name.startswith("__") else MOVED[self.__name__.partition(".")[2]]:
             if hasattr(module := import_module(f"dnc_ext.{home}"), name):
                 return getattr(module, name)
         raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
+
+
+def record_preprocessing(model: Any, preprocessing: Any) -> None:
+    backbones.record_input_spec(model, preprocessing)
 
 
 # Since they count as imported, `dnc_ext.conform` never hides the function of that name.

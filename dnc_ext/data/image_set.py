@@ -174,10 +174,10 @@ class ImageSet:
         return self._first().size
 
     def require_room(
-        self, spec: InputSpec | int, remedy: str = "use a smaller size or fewer images"
+        self, size: InputSpec | int, remedy: str = "use a smaller size or fewer images"
     ) -> None:
         """Refuses a size at which the decoded images would fit neither in memory nor on disk."""
-        needed = self._blank(spec := self._spec(spec)).nbytes
+        needed = self._blank(spec := self._spec(size)).nbytes
         if _key(spec) not in self._stores and needed > MAX_MEMORY_BYTES:
             require_disk(needed, f"{len(self):,} images at size {spec.size}", remedy)
 
@@ -190,10 +190,10 @@ class ImageSet:
                 self._stores[key] = PixelStore.filled(like, blocks, like.nbytes > MAX_MEMORY_BYTES)
         return self._stores[key]
 
-    def pixels(self, spec: InputSpec | int, *, progress: bool = True) -> Any:
+    def pixels(self, size: InputSpec | int, *, progress: bool = True) -> Any:
         """All of `store` as one tensor. For a size alone, 8-bit RGB as a person would view it."""
-        store = self.store(spec, progress=progress)
-        if isinstance(spec, int) and store.dtype != torch.uint8:
+        store = self.store(size, progress=progress)
+        if isinstance(size, int) and store.dtype != torch.uint8:
             return torch.from_numpy(_as_bytes(store[:].numpy()))
         return store if store.resident is None else store.resident
 
@@ -202,9 +202,11 @@ class ImageSet:
         pixels = self._source.read(self._indices[position], self._spec(spec))
         return _as_bytes(pixels) if isinstance(spec, int) else pixels
 
-    def batches(self, spec: InputSpec, count: int, *, progress: bool = True) -> Iterator[Tensor]:
-        """`store(spec).split(count)`, for one pass: a large set is decoded as it is read."""
-        spec = self._spec(spec)
+    def batches(
+        self, size: InputSpec | int, count: int, *, progress: bool = True
+    ) -> Iterator[Tensor]:
+        """`store(size).split(count)`, for one pass: a large set is decoded as it is read."""
+        spec = self._spec(size)
         if _key(spec) in self._stores or self._blank(spec).nbytes <= MAX_MEMORY_BYTES:
             return self.store(spec, progress=progress).split(count)
         images = chain.from_iterable(self._blocks(spec, progress=False))

@@ -1,7 +1,5 @@
 """Backbones: loading one by name or from a file, what it expects as input, and calling it."""
 
-from torch import nn
-
 from dnc_ext.models.calling import device_of, evaluating, features, trying_size
 from dnc_ext.models.info import (
     architecture_of,
@@ -15,14 +13,6 @@ from dnc_ext.models.input_spec import InputSpec
 from dnc_ext.models.libraries import build, resnet10
 from dnc_ext.models.loading import load_backbone
 from dnc_ext.models.weights import save_weights
-
-# Their names in version 0.1.
-Preprocessing, preprocessing_of = InputSpec, input_spec_of
-
-
-def record_preprocessing(model: nn.Module, preprocessing: InputSpec) -> None:
-    record_input_spec(model, preprocessing)
-
 
 __all__ = [
     "InputSpec",

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -46,11 +46,11 @@ class Training:
     findings: dict[str, float]  # `neighbors`: how "far" the images were judged to be, 0 to 1
     notes: list[str]  # sentences for the user
     precision: str  # of the products, as they ran
-    kernels: dict[str, int]  # how many layers each served
     fused_norms: int
     fusion_refusal: str | None  # why the model ran unfused, if it did
     captured: bool  # whether the steps were replays of a CUDA graph
     losses: list[float]  # fewer than `steps` if the recipe stopped early
+    kernels: dict[str, int] = field(default_factory=dict)  # how many layers each served
 
 
 def train(

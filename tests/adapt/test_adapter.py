@@ -14,7 +14,7 @@ from torch import nn
 from dnc_ext import divide, load_adapter, prepare, save_adapter
 from dnc_ext.adapt import AdapterInfo, adapter_info
 from dnc_ext.errors import DncError, InputError
-from dnc_ext.models import Preprocessing, preprocessing_of, record_preprocessing
+from dnc_ext.models import InputSpec, input_spec_of, record_input_spec
 from tests.adapt.models import output, small_model, snapshot, train
 
 # Written by version 0.1.0 for small_model(), and never to be written again. Layer 3 has rebuilt
@@ -49,18 +49,18 @@ def test_a_file_of_format_1_still_loads():
     model = load_adapter(small_model(), STORED)
     expected = torch.tensor([-0.039786, -0.004374, 0.263552, 0.502163, 0.263543, -0.229596])
     torch.testing.assert_close(output(model)[0], expected, atol=1e-5, rtol=0)
-    preprocessing = Preprocessing(8, (0.5, 0.25, 0.75), (0.5, 1.0, 2.0))
+    preprocessing = InputSpec(8, (0.5, 0.25, 0.75), (0.5, 1.0, 2.0))
     assert adapter_info(STORED) == AdapterInfo(None, "dc-9", preprocessing)
-    assert preprocessing_of(model) == preprocessing
+    assert input_spec_of(model) == preprocessing
 
 
 def test_resnet18_needs_under_150_kb_and_is_named(pretrained, resnet18, path):
     prepare(resnet18)
-    record_preprocessing(resnet18, preprocessing_of(resnet18, size=64))
+    record_input_spec(resnet18, input_spec_of(resnet18, size=64))
     save_adapter(resnet18, path)
     assert path.stat().st_size < 150_000
     assert adapter_info(path) == AdapterInfo(
-        "resnet18.a1_in1k", "atoms", preprocessing_of(pretrained, size=64)
+        "resnet18.a1_in1k", "atoms", input_spec_of(pretrained, size=64)
     )
     loaded = load_adapter(copy.deepcopy(pretrained), path)
     torch.testing.assert_close(loaded.state_dict(), resnet18.state_dict(), atol=0, rtol=0)

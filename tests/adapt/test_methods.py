@@ -11,7 +11,7 @@ from torch import nn
 
 from dnc_ext import AtomConv2d, load_adapter, merge, prepare, save_adapter
 from dnc_ext.errors import InputError
-from dnc_ext.models import preprocessing_of, record_preprocessing
+from dnc_ext.models import input_spec_of, record_input_spec
 from tests.adapt.models import METHODS, output, small_model, snapshot, train, trainable
 
 
@@ -76,7 +76,7 @@ def test_copies_and_pickles_work_and_save_the_same_adapter(adapted, tmp_path):
 
 def test_merging_gives_the_source_architecture(adapted, tmp_path):
     expected = output(adapted)
-    record_preprocessing(adapted, preprocessing_of(adapted, 8))
+    record_input_spec(adapted, input_spec_of(adapted, 8))
     merge(merge(adapted))
     assert b"dnc_ext" not in pickle.dumps(adapted)
     plain = small_model()

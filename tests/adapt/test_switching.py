@@ -10,8 +10,8 @@ from torch import nn
 
 from dnc_ext import Adapters, load_adapter, merge, prepare, save_adapter
 from dnc_ext.errors import InputError
-from dnc_ext.layers.fusion import fuse
-from dnc_ext.models import Preprocessing, preprocessing_of, record_preprocessing
+from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.models import InputSpec, input_spec_of, record_input_spec
 from tests.adapt.models import METHODS, output, pattern, small_model, snapshot, train, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore::dnc_ext.errors.DncWarning")
@@ -22,7 +22,7 @@ def saved(path, method="atoms", rounds=1, size=16, **options):
     prepare(model, method, **options)
     for _ in range(rounds):
         train(model)
-    record_preprocessing(model, Preprocessing(size, (0.5,) * 3, (0.25,) * 3))
+    record_input_spec(model, InputSpec(size, (0.5,) * 3, (0.25,) * 3))
     save_adapter(model, path)
     return path
 
@@ -41,7 +41,7 @@ def fresh(paths, name):
 
 def facts(model):
     values = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
-    return values, trainable(model), preprocessing_of(model), output(model).tolist()
+    return values, trainable(model), input_spec_of(model), output(model).tolist()
 
 
 def test_every_switch_gives_what_load_adapter_gives(paths):
@@ -81,7 +81,7 @@ def test_the_kernels_and_a_fused_graph_follow_a_switch(paths, device):
     adapters = Adapters(
         model, {name: paths[name] for name in ("atoms", "again")}, algorithm="fused"
     )
-    network = fuse(model.to(device))
+    network = FastPath(model.to(device))
     for name in "atoms", "again", None, "atoms":
         adapters.use(name)
         torch.testing.assert_close(

@@ -15,7 +15,7 @@ from dnc_ext import load_adapter, merge, prepare, save_adapter
 from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.errors import InputError
 from dnc_ext.layers import UpdatedLayer
-from dnc_ext.layers.fusion import fuse
+from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.layers.low_rank import UPDATES, LoRA
 from tests.adapt.models import output, pattern, small_model, snapshot, train, trainable
 
@@ -167,8 +167,8 @@ def test_shared_layers_stay_shared_and_tied_weights_tied(tmp_path):
 def test_fusing_and_hooking_see_through_updates(method):
     model = small_model()
     prepare(model, method)
-    fused, x = fuse(move(model)), pattern(2, 3, 8, 8)
-    assert fused.fusion.norms == 1
+    fused, x = FastPath(move(model)), pattern(2, 3, 8, 8)
+    assert fused.coverage.norms == 1
     factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
     found, expected = (torch.autograd.grad(f(x).square().sum(), factors) for f in (fused, model))
     torch.testing.assert_close(found, expected)
@@ -222,6 +222,7 @@ def test_a_damaged_update_is_refused(damage, message, tmp_path):
     with safe_open(path, "pt") as file:
         manifest = json.loads(file.metadata()["dnc_ext.adapter"])
     tensors = load_file(path)
+    del manifest["checksum"]  # as in a file of version 0.1, where nothing else notices
     damage(manifest["layers"], tensors)
     save_file(tensors, tmp_path / "damaged", {"dnc_ext.adapter": json.dumps(manifest)})
     source = small_model()

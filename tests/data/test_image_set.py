@@ -11,14 +11,14 @@ from dnc_ext import load_images
 from dnc_ext.data import ImageSet, as_image_set, load_digits, normalize
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.errors import InputError
-from dnc_ext.models import Preprocessing
+from dnc_ext.models import InputSpec
 from tests.pictures import class_folders, noise, save
 
 
 def test_class_folders_agree_with_torchvision(tmp_path):
     for index, name in enumerate(["b/2.png", "b/10.png", "a/x.JPG", "Z é/猫 1.png"]):
         save(tmp_path / name, noise(9 + index, 30 - index, 3, seed=index))
-    preprocessing = Preprocessing(12, (0.4, 0.5, 0.6), (0.1, 0.2, 0.3))
+    preprocessing = InputSpec(12, (0.4, 0.5, 0.6), (0.1, 0.2, 0.3))
     steps = [
         transforms.Resize((12, 12)),
         transforms.ToTensor(),

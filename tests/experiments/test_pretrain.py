@@ -13,7 +13,7 @@ from torch import nn
 from dnc_ext import load_images
 from dnc_ext.cli import main
 from dnc_ext.inference import classifiers
-from dnc_ext.models import Preprocessing
+from dnc_ext.models import InputSpec
 from dnc_ext.recipes.supervised import Supervised
 from dnc_ext.training import checkpoint, train
 from dnc_ext.training.recipe import Settings
@@ -93,7 +93,7 @@ def test_a_divergence_leaves_nothing_that_refuses_a_lower_rate(dnc, data, out):
 def test_the_steps_are_those_of_a_plain_torch_loop():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
     pixels, labels = torch.from_numpy(noise(12, 8, 8, 3)), torch.arange(12) % 3
-    student = Student(model, pixels, Preprocessing(8, (0.5,) * 3, (0.5,) * 3))
+    student = Student(model, pixels, InputSpec(8, (0.5,) * 3, (0.5,) * 3))
     settings = Settings(steps=10, batch_size=4, seed=0, augmentation=Supervised.augmentation)
     recipe = Supervised(student, settings, labels, 3)
     assert not recipe.classifier.bias.any()

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from dnc_ext.errors import InputError
-from dnc_ext.layers.fusion import fuse
-from dnc_ext.models import preprocessing_of
+from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.models import input_spec_of
 from dnc_ext.models.few_shot import Conv4, DropBlock, ResNet12
 from dnc_ext.models.maps import FeatureMaps, require_maps
 
@@ -20,7 +20,7 @@ from dnc_ext.models.maps import FeatureMaps, require_maps
 def test_published_sizes(kind, parameters, channels):
     model = kind().eval()
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
-    size = preprocessing_of(model).size
+    size = input_spec_of(model).size
     assert FeatureMaps(model)(torch.zeros(1, 3, size, size)).shape == (1, channels, 5, 5)
     kernel = max(model.parameters(), key=torch.numel)
     assert kernel.var().item() == pytest.approx(2 / (9 * channels), rel=0.05)
@@ -56,7 +56,7 @@ def headless(model, name):
 @torch.no_grad()
 def test_maps_are_what_the_model_pools(make):
     model, x = make().eval(), torch.randn(2, 3, 64, 64)
-    for network in (FeatureMaps(model), fuse(FeatureMaps(model))):
+    for network in (FeatureMaps(model), FastPath(FeatureMaps(model))):
         maps, features = network(x), model(x).flatten(1)
         assert maps.shape[2:] == (2, 2)
         assert_close(maps.mean((2, 3)) / features.abs().max(), features / features.abs().max())

@@ -14,13 +14,13 @@ from dnc_ext import conform, load_adapter, merge, prepare, save_adapter
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.layers.atom_conv import AtomConv2dSame
 from dnc_ext.models import (
-    Preprocessing,
+    InputSpec,
     build,
     features,
+    input_spec_of,
     load_backbone,
     name_of,
-    preprocessing_of,
-    record_preprocessing,
+    record_input_spec,
     resnet10,
     save_weights,
 )
@@ -95,11 +95,11 @@ def test_resnet10_is_torchvisions_with_one_block_a_stage():
 
 def test_a_weights_file_keeps_the_architecture_and_the_preprocessing(tmp_path):
     model, path = build("test_resnet", pretrained=False), tmp_path / "source.safetensors"
-    record_preprocessing(model, Preprocessing(24, (0.1, 0.2, 0.3), HALVES))
+    record_input_spec(model, InputSpec(24, (0.1, 0.2, 0.3), HALVES))
     save_weights(model.to(memory_format=torch.channels_last), "test_resnet", path)
     for loaded in (load_backbone(path), load_backbone("test_resnet", path)):
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
-        assert preprocessing_of(loaded) == preprocessing_of(model)
+        assert input_spec_of(loaded) == input_spec_of(model)
     for manifest, message in (('{"format": 2}', "format 2; upgrade"), ("[]", "damaged")):
         other = tmp_path / "other.safetensors"
         save_file(load_file(path), other, {"dnc_ext.weights": manifest})
@@ -115,7 +115,7 @@ def test_torchvision_by_name_drops_the_classifier_and_knows_its_input(tmp_path):
     assert torch.equal(theirs.fc(ours(x)), theirs(x))
     assert prepare(theirs).divided
     with torch.device("meta"):
-        assert preprocessing_of(build("torchvision:efficientnet_b2", pretrained=False)).size == 288
+        assert input_spec_of(build("torchvision:efficientnet_b2", pretrained=False)).size == 288
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_transformers_by_folder_and_as_an_object(transformers, classifier, tmp_p
     assert torch.equal(features(classifier, x), classifier(x).logits)
     for model in (load_backbone(tmp_path), transformers.AutoModel.from_pretrained(tmp_path)):
         assert torch.equal(features(model, x), expected)
-        assert preprocessing_of(model) == Preprocessing(48, (0.1, 0.2, 0.3), HALVES)
+        assert input_spec_of(model) == InputSpec(48, (0.1, 0.2, 0.3), HALVES)
         assert name_of(model) == str(tmp_path)
     source = copy.deepcopy(model)
     prepare(model, "lodc-9+loco")
@@ -171,11 +171,11 @@ def test_transformers_by_folder_and_as_an_object(transformers, classifier, tmp_p
 
 def test_transformers_input_that_is_unknown_or_bgr(transformers, classifier, tmp_path):
     with pytest.warns(DncWarning, match="assuming ImageNet's"):
-        assert preprocessing_of(load_backbone(tmp_path)) == IMAGENET
+        assert input_spec_of(load_backbone(tmp_path)) == IMAGENET
     classifier.save_pretrained(tmp_path / "bgr")
     transformers.MobileViTImageProcessor().save_pretrained(tmp_path / "bgr")
     with pytest.raises(InputError, match="BGR"):
-        preprocessing_of(load_backbone(tmp_path / "bgr"))
+        input_spec_of(load_backbone(tmp_path / "bgr"))
 
 
 def test_transformers_files_that_are_not_the_whole_model_are_refused(classifier, tmp_path):

@@ -8,7 +8,7 @@ from torch import nn
 
 from dnc_ext import models
 from dnc_ext.errors import InputError
-from dnc_ext.models import Preprocessing, load_backbone, preprocessing_of
+from dnc_ext.models import InputSpec, input_spec_of, load_backbone
 
 TINY = "test_resnet"
 
@@ -61,7 +61,7 @@ def test_a_file_can_name_its_own_architecture(tmp_path, trained):
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = load_backbone(path)
     assert_same_features(model, trained)
-    assert preprocessing_of(model) == Preprocessing(48, (0.1,) * 3, (0.2,) * 3)
+    assert input_spec_of(model) == InputSpec(48, (0.1,) * 3, (0.2,) * 3)
 
 
 def test_mismatches_are_named(tmp_path, trained):
@@ -109,12 +109,12 @@ def test_failed_download_is_one_line(monkeypatch):
 
 
 def test_preprocessing_is_the_recorded_one_else_the_models_else_imagenets(trained):
-    assert preprocessing_of(nn.Identity()).mean == (0.485, 0.456, 0.406)
-    assert preprocessing_of(trained) == Preprocessing(160, (0.5,) * 3, (0.5,) * 3)
-    models.record_preprocessing(trained, preprocessing_of(trained, 24))
-    assert (preprocessing_of(trained).size, preprocessing_of(trained, 40).size) == (24, 40)
+    assert input_spec_of(nn.Identity()).mean == (0.485, 0.456, 0.406)
+    assert input_spec_of(trained) == InputSpec(160, (0.5,) * 3, (0.5,) * 3)
+    models.record_input_spec(trained, input_spec_of(trained, 24))
+    assert (input_spec_of(trained).size, input_spec_of(trained, 40).size) == (24, 40)
     with pytest.raises(InputError, match="size must be"):
-        preprocessing_of(trained, 0)
+        input_spec_of(trained, 0)
 
 
 def test_features_are_pooled_or_refused():

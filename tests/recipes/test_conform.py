@@ -16,7 +16,7 @@ from dnc_ext import progress
 from dnc_ext.adapt import prepare
 from dnc_ext.data import as_image_set, load_digits, normalize
 from dnc_ext.errors import DncError, InputError
-from dnc_ext.models import preprocessing_of
+from dnc_ext.models import input_spec_of
 from dnc_ext.ops import native
 from dnc_ext.ops.augment import augment_reference, normalising_affine
 from dnc_ext.recipes import RECIPES, byol, conform, needs_source
@@ -147,7 +147,7 @@ def test_matches_a_plain_pytorch_loop(images, recipe):
             if p.requires_grad
         ]
         anchors = source.recipe.anchors
-        collages = normalize(anchors.pixels, preprocessing_of(plain, SIZE))
+        collages = normalize(anchors.pixels, input_spec_of(plain, SIZE))
         held = plain(collages).detach()
         variance = held[anchors.kept].var(0, correction=0)
         floored = variance + 0.05 * variance.mean()
@@ -155,8 +155,8 @@ def test_matches_a_plain_pytorch_loop(images, recipe):
         scheduler = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: (step + 1) / 10 * min(1, (10 - step) / 4)
         )
-        length = plain(normalize(images.pixels(SIZE), preprocessing_of(plain, SIZE))).norm(dim=1)
-    inputs = preprocessing_of(plain, SIZE)
+        length = plain(normalize(images.pixels(SIZE), input_spec_of(plain, SIZE))).norm(dim=1)
+    inputs = input_spec_of(plain, SIZE)
     affine, losses = normalising_affine(inputs.mean, inputs.std), []
     for number in range(10):
         batch = source.draw(number)
@@ -185,7 +185,7 @@ def test_matches_a_plain_pytorch_loop(images, recipe):
 
 def test_descriptions_match_numpy_for_every_method(images):
     model = small_model("norm").eval()
-    x = normalize(images.pixels(SIZE), preprocessing_of(model, SIZE))
+    x = normalize(images.pixels(SIZE), input_spec_of(model, SIZE))
     with torch.no_grad():
         maps = [model[:depth](x).numpy() for depth in (3, 6)]
         parts = [*(m.mean((2, 3)) for m in maps), *(m.std((2, 3)) for m in maps), model(x).numpy()]
@@ -194,7 +194,7 @@ def test_descriptions_match_numpy_for_every_method(images):
     for method in ("atoms", "norm", "full"):
         model = small_model(method).eval()
         assert inner_layers(model) == [model[3], model[6]]
-        student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE), "float32")
+        student = Student(model, images.pixels(SIZE), input_spec_of(model, SIZE), "float32")
         np.testing.assert_allclose(describe(student).inner(), inner, atol=2e-3)
         assert not model[6]._forward_pre_hooks
 
@@ -210,7 +210,7 @@ def test_a_farther_domain_gets_more_steps_and_looks_and_a_higher_rate(far, steps
 def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
     rng = np.random.default_rng(99)
     pictures = torch.from_numpy(np.stack([collage(rng, SIZE) for _ in range(50)]))
-    pictures, drifts = normalize(pictures, preprocessing_of(small_model(), SIZE)), []
+    pictures, drifts = normalize(pictures, input_spec_of(small_model(), SIZE)), []
     for weight in 0, neighbors.ANCHOR_WEIGHT:
         monkeypatch.setattr(neighbors, "ANCHOR_WEIGHT", weight)
         model = small_model().eval()
@@ -222,7 +222,7 @@ def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monk
 
 def test_anchors_leave_out_the_collages_most_like_the_images(images):
     model = small_model().eval()
-    student = Student(model, images.pixels(SIZE), preprocessing_of(model, SIZE), "float32")
+    student = Student(model, images.pixels(SIZE), input_spec_of(model, SIZE), "float32")
     settings = Settings(10, 8, 0, neighbors.Neighbors.augmentation)
     targets = Anchors(student, settings, student.embed()).targets
     anchors = Anchors(student, settings, targets[4:5])
@@ -347,7 +347,7 @@ def test_modes_record_and_progress(images, monkeypatch, capsys):
     with torch.no_grad():
         training = run(model, images, flip=False, min_crop=0.8, learning_rate=0.5, progress=True)
     assert [module.training for module in model.modules()] == modes
-    assert preprocessing_of(model).size == SIZE
+    assert input_spec_of(model).size == SIZE
     record = json.loads(json.dumps(dataclasses.asdict(training)))
     expected = {"flip": False, "min_crop": 0.8, "learning_rate": 0.5, "fused_norms": 3}
     assert record.items() >= expected.items()

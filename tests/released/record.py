@@ -11,11 +11,11 @@ from pathlib import Path
 
 import timm
 import torch
+from dnc_ext.backbones import load_backbone, save_weights
 from safetensors.torch import save_file
 
 import dnc_ext
 from dnc_ext import load_images
-from dnc_ext.backbones import load_backbone, save_weights
 from dnc_ext.cli import main
 
 sys.path.append(str(Path(__file__).parents[2]))

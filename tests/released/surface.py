@@ -9,16 +9,17 @@ from dnc_ext.cli import app
 
 # Of these, every exported name counts. Of any other module, what the manual imports.
 PACKAGES = ["", ".adapt", ".backbones", ".conform", ".data", ".fewshot", ".layers"]
-MODULES = [".errors"]
-NAMED = ["distributed.joined", "distributed.leads", "distributed.rank", "distributed.ranks"]
+NAMED = {
+    "errors": ["BuildError", "DncError", "DncWarning", "InputError"],
+    "distributed": ["joined", "leads", "rank", "ranks"],
+}
 
 
 def public_names():
     for module in (import_module(f"dnc_ext{name}") for name in PACKAGES):
         yield from (f"{module.__name__}.{name}" for name in module.__all__)
-    for module in (import_module(f"dnc_ext{name}") for name in MODULES):
-        yield from (f"{module.__name__}.{n}" for n, _ in inspect.getmembers(module, inspect.isclass))
-    yield from (f"dnc_ext.{name}" for name in NAMED)
+    for module, names in NAMED.items():
+        yield from (f"dnc_ext.{module}.{name}" for name in names)
 
 
 def imported(name):

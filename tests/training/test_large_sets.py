@@ -13,9 +13,8 @@ import torch
 from torch import nn
 
 from dnc_ext import load_images
-from dnc_ext.data import image_set, load_digits, pixel_store, source, split_classes
+from dnc_ext.data import PixelStore, image_set, load_digits, pixel_store, source, split_classes
 from dnc_ext.data.folder import FolderSource
-from dnc_ext.data.pixel_file import PixelFile
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.inference import embed, embedding
 from dnc_ext.recipes import byol, meta_train, needs_source
@@ -78,7 +77,7 @@ def test_a_file_is_indexed_as_the_tensor_is(folder, all_large, reads):
     all_large()
     images = load_images(folder)
     file = images.pixels(6)
-    assert (type(file), len(file), file.shape) == (PixelFile, len(tensor), tensor.shape)
+    assert (type(file), len(file), file.shape) == (PixelStore, len(tensor), tensor.shape)
     rows = torch.tensor([[125, 0], [7, 7]])
     for index in 3, -1, slice(2), slice(None, None, 50), slice(0), [5, 1], rows:
         assert file[index].equal(tensor[index])
