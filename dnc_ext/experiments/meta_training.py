@@ -58,7 +58,8 @@ class MetaRun:
             self.model = untrained(str(job.backbone), job.seed)
         else:
             self.model = ready_model(replace(job, model=job.backbone))
-        models.record_input_spec(self.model, spec := models.input_spec_of(self.model, job.size))
+        spec = self.split.train.input_spec(self.model, job.size)
+        models.record_input_spec(self.model, spec)
         self.size = spec.size
         cached = self.split if job.method == FROZEN else self.split[1:]
         channels = map_shape(self.model, self.size, images=max(map(len, cached)))[0]

@@ -65,7 +65,7 @@ def meta_train(
     check_curriculum(curriculum, head, images, seed, learning_rate)
     episodes = validation_episodes_of(validation, shots, validation_episodes)
     model = unwrapped(model)
-    spec = images.input_spec(model, size)
+    validation = validation.read_as(spec := images.input_spec(model, size))
     channels = map_shape(model, spec.size, images=len(validation))[0]
     if channels != head.channels:
         raise InputError(f"the head takes {head.channels} channels, but the model gives {channels}")

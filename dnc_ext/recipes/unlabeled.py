@@ -7,6 +7,7 @@ from numbers import Integral
 import torch
 from torch import nn
 
+from dnc_ext.adapt.bands import taking
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
@@ -95,7 +96,7 @@ def conform(
     check_precision(precision)
     _check_model(model := unwrapped(model))
     kind, images = RECIPES[recipe], bank_of(as_image_set(images), recipe)
-    spec = images.input_spec(model, size)
+    spec = images.input_spec(model, size, widen=True)
     _require_integer("size", spec.size, 3)
     source = _checked_source(recipe, source, source_classifier)
     batch_size = min(batch_size or kind.batch_size, len(images))
@@ -113,15 +114,22 @@ def conform(
         far=far,
         earlier=earlier_findings(checkpoint),
     )
-    student = Student(model, images.store(spec, progress=settings.progress), spec, precision)
-    extra = []
-    if source:
-        pixels = source.store(spec, progress=settings.progress)
-        views = Views(pixels, spec, student.device, student.dtype)
-        extra.append(Source(views, source.require_labels(), len(source.classes), source_classifier))
-    with student.modes(live_statistics=False):
-        chosen = kind(student, settings, *extra)
-    return train(recipe, chosen, checkpoint=checkpoint, capture=capture, on_step=on_step)
+    theirs = source.input_spec(model, size) if source else spec  # which keeps its own range
+    if theirs.channels != spec.channels:
+        raise InputError(f"the recipe {recipe} takes three bands, as in --bands 4,3,2")
+    pixels, extra = images.store(spec, progress=progress), []
+    with taking(model, spec):
+        student = Student(model, pixels, spec, precision)
+        if source:
+            store = source.store(theirs, progress=progress)
+            views, labels = (
+                Views(store, spec, student.device, student.dtype),
+                source.require_labels(),
+            )
+            extra.append(Source(views, labels, len(source.classes), source_classifier))
+        with student.modes(live_statistics=False):
+            chosen = kind(student, settings, *extra)
+        return train(recipe, chosen, checkpoint=checkpoint, capture=capture, on_step=on_step)
 
 
 def needs_source(recipe: str) -> bool:

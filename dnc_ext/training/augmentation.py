@@ -54,6 +54,8 @@ def rotate(views: Tensor, quarters: Tensor) -> Tensor:
 
 def turn_hue(views: Tensor, turns: Tensor, affine: Tensor) -> Tensor:
     """Moves each finished view (3, h, w) round the colour wheel by its share of a full turn."""
+    if views.shape[1] != 3:
+        return views
     scale, shift = affine[:, :, None, None]
     colours = (views - shift) / scale
     high, brightest = colours.max(1, keepdim=True)

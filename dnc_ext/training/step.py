@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dnc_ext import devices, distributed
+from dnc_ext.adapt.bands import keep_visible
 from dnc_ext.errors import InputError
 from dnc_ext.training.augmentation import rotate
 from dnc_ext.training.capture import record_cuda_graph
@@ -26,6 +27,7 @@ class Step:
             raise InputError(f"the learning rate {self.peak_rate} is past the range of float32")
         self.rate = torch.zeros((), device=self.student.device)
         self.optimizer, self.scaler = recipe.optimizer(self.parameters, self.rate), self._scaler()
+        keep_visible(self.student.model, self.optimizer)
         if self.scaler.is_enabled() and isinstance(self.optimizer, torch.optim.SGD):
             for parameter in self.parameters:  # fused SGD leaves it unset if it skips a first step
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

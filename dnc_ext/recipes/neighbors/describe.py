@@ -12,7 +12,9 @@ from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.progress import Progress, counting
 from dnc_ext.training.student import Student
 
-VIEWS: dict[str, Callable[[Tensor], Tensor]] = {  # of (N, size, size, 3)
+View = Callable[[Tensor], Tensor]  # of (N, size, size, C)
+
+VIEWS: dict[str, View] = {
     "upright": lambda pixels: pixels,
     "mirrored": lambda pixels: pixels.flip(2),
     "upside down": lambda pixels: pixels.flip(1),
@@ -61,7 +63,10 @@ def inner_layers(model: nn.Module) -> list[nn.Module]:
     return layers[len(layers) // 4 :]
 
 
-def describe(student: Student, view: str = "upright", progress: Progress = False) -> Description:
+def describe(
+    student: Student, view: str | View = "upright", progress: Progress = False
+) -> Description:
+    shown = VIEWS[view] if isinstance(view, str) else view
     found: list[Tensor] = []  # of one batch
     tables: list[Tensor] = []  # filled in place: small tensors that stay would split the heap
 
@@ -75,7 +80,7 @@ def describe(student: Student, view: str = "upright", progress: Progress = False
         for layer in inner_layers(student.model):
             hooks.enter_context(layer.register_forward_pre_hook(note))
         for number, pixels in enumerate(counting("Describing", passes, len(student), progress)):
-            found.append(student.outputs(VIEWS[view](pixels)))
+            found.append(student.outputs(shown(pixels)))
             tables = tables or [part.new_empty(len(student), part.shape[1]) for part in found]
             for table, part in zip(tables, found, strict=True):
                 table[number * count :][:count] = part

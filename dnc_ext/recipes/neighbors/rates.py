@@ -6,12 +6,15 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
+from dnc_ext.adapt.bands import added_weight
 from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.layers import AtomConv2d
+from dnc_ext.models import input_spec_of
 
 BETAS = (0.9, 0.99)
 ATOM_SHARE = 1.25  # atoms move by this much more than scales do, for their size
 WEIGHT_SHARE = 0.025  # of a scale's rate: kernels and low-rank factors have far more values
+BAND_SHARE = 0.06
 EARLY_SHARE = 0.3  # the first half of a network serves every domain, and its changes spread
 
 
@@ -33,14 +36,23 @@ def early_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for module in modules for parameter in module.parameters(recurse=False)}
 
 
+def _band_size(model: nn.Module, stem: Tensor) -> float:
+    """That of the visible bands' weights. The others' changes add up, so many get less each."""
+    visible = stem.detach()[:, list(input_spec_of(model).visible or ())]
+    return visible.square().mean().sqrt().item() * (10 / (stem.shape[1] - 3)) ** 0.5
+
+
 def scaled_adam(model: nn.Module, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Adam:
     """`rate` is that of late scales and biases. The others follow it, in a CUDA graph too."""
     atoms = {layer.atoms for layer in model.modules() if isinstance(layer, AtomConv2d)}
     scale, early, groups = typical_scale(model), early_parameters(model), defaultdict(list)
+    added = added_weight(model)
     for parameter in parameters:
         share = WEIGHT_SHARE if parameter.ndim > 1 else 1.0
         if parameter in atoms:
             share = ATOM_SHARE * parameter[0].numel() ** -0.5 / scale  # orthonormal at the start
+        elif parameter is added:
+            share = BAND_SHARE * _band_size(model, parameter) / scale
         groups[share * EARLY_SHARE if parameter in early else share].append(parameter)
     options = [{"params": members, "lr": rate.clone()} for members in groups.values()]
     adam = torch.optim.Adam(options, rate, BETAS, fused=True, capturable=rate.is_cuda)

@@ -9,6 +9,7 @@ from dnc_ext import distributed
 from dnc_ext.devices import upload
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.anchors import Anchors
+from dnc_ext.recipes.neighbors.bands import with_false_colours
 from dnc_ext.recipes.neighbors.describe import Description, describe
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard
@@ -60,6 +61,7 @@ class Neighbors(Recipe):
         if rotate or (flip and self.far > 0.5):  # more views steady a noisy description
             others = look("upside down").averaged_with(look("turned")) if flip else look("turned")
             description = description.averaged_with(others)
+        description = with_false_colours(student, description, settings.progress)
         self.teacher = build_teacher(description, self.far)
 
     @staticmethod

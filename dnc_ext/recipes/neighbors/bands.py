@@ -1,0 +1,48 @@
+"""What the teacher learns of the bands that an RGB model has never seen."""
+
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from dnc_ext.models import InputSpec
+from dnc_ext.progress import Progress
+from dnc_ext.recipes.neighbors.describe import Description, describe
+from dnc_ext.training.student import Student
+
+MOST_TRIPLES = 3
+
+
+def with_false_colours(student: Student, own: Description, progress: Progress) -> Description:
+    """`own`, and the inner statistics of other bands, shown three at a time as red, green, blue."""
+    if not (visible := student.spec.visible):
+        return own
+    means, deviations = list(own.means), list(own.deviations)
+    for triple in triples(student.spec.channels, visible):
+        other = describe(student, partial(_shown, list(visible), triple), progress)
+        means += other.means
+        deviations += other.deviations
+    return Description(means, deviations, own.output)
+
+
+def triples(channels: int, visible: tuple[int, ...]) -> list[list[int]]:
+    """Each spans the other bands, since neighbours in a spectrum would give a grey picture."""
+    others = [channel for channel in range(channels) if channel not in visible]
+    pool = [*others, *visible][: max(3, len(others))]  # infrared, red and green, for four bands
+    count = min(MOST_TRIPLES, -(-len(pool) // 3))
+    chosen = np.linspace(0, len(pool) - 1, 3 * count).round().astype(int)
+    return np.take(pool, chosen.reshape(3, count).T).tolist()
+
+
+def colours_of(spec: InputSpec) -> np.ndarray:
+    """Which of a picture's three colours fills each channel."""
+    colours = np.arange(spec.channels) % 3
+    if spec.visible:
+        colours[list(spec.visible)] = range(3)
+    return colours
+
+
+def _shown(visible: list[int], triple: list[int], pixels: Tensor) -> Tensor:
+    shown = pixels.clone()
+    shown[..., visible] = pixels[..., triple]
+    return shown

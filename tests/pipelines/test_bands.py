@@ -1,0 +1,136 @@
+"""Deep and many-band images, from adaptation to both exports."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import tifffile
+import timm
+import torch
+from PIL import Image
+
+from dnc_ext import Adapters, conform, embed, load_adapter, load_images, models, predict, prepare
+from dnc_ext.adapt import adapter_info
+from dnc_ext.archive import peek
+from dnc_ext.cli import main
+from dnc_ext.errors import DncError, InputError
+from tests.pictures import noise
+
+SIZE, ALL = 16, {"bands": "all", "rgb": "4,3,2"}
+
+
+def tile(label, index):
+    """The classes differ in the level of the bands that no eye sees."""
+    values = 400 + noise(SIZE, SIZE, 7, seed=[label, index]).astype(np.uint16) * 4
+    values[..., 4:] += np.uint16(900 * label)
+    return values
+
+
+@pytest.fixture(scope="module")
+def tiles(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tiles")
+    for label, index in np.ndindex(3, 8):
+        (root / f"c{label}").mkdir(exist_ok=True)
+        layout = {"photometric": "minisblack", "planarconfig": "contig"}
+        tifffile.imwrite(root / f"c{label}" / f"{index}.tif", tile(label, index), **layout)
+    return root
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory, tiles, weights):
+    out = tmp_path_factory.mktemp("wide") / "a.safetensors"
+    flags = f"--bands all --rgb 4,3,2 --size {SIZE} --steps 12 --learning-rate 0.3 --out {out}"
+    with pytest.raises(SystemExit, match="0"):
+        main(["adapt", str(tiles), "--model", str(weights), *flags.split()])
+    return out
+
+
+def predicted(dnc, folder, adapter):
+    printed = dnc("predict", folder, "--support", folder, "--adapter", adapter, "--json").out
+    rows = json.loads(printed)["predictions"]
+    return [row["class"] for row in rows], [row["confidence"] for row in rows]
+
+
+def assert_exports_agree(dnc, folder, adapter, raw, out):
+    classes, confidences = predicted(dnc, folder, adapter)
+    for path in out / "m.onnx", out / "timm":
+        assert dnc("export", "--adapter", adapter, "--support", folder, "--out", path).status == 0
+    session = onnxruntime.InferenceSession(out / "m.onnx", providers=["CPUExecutionProvider"])
+    model = timm.create_model(f"local-dir:{out / 'timm'}", pretrained=True).eval()
+    config = model.pretrained_cfg
+    spans = torch.tensor(json.loads((out / "timm/config.json").read_text())["dnc_ext.range"])
+    low, high, mean, std = (
+        torch.as_tensor(each)[:, None, None] for each in (*spans.T, config["mean"], config["std"])
+    )
+    logits = model((torch.from_numpy(raw).clamp(low, high) - mean) / std).detach()
+    for probabilities in session.run(None, {"images": raw})[0], logits.softmax(1).numpy():
+        assert [config["label_names"][best] for best in probabilities.argmax(1)] == classes
+        np.testing.assert_allclose(probabilities.max(1), confidences, atol=5e-3)
+    return classes
+
+
+def test_the_new_bands_train_and_the_visible_ones_stay(wide, weights):
+    source, model = (models.load_backbone(weights) for _ in range(2))
+    old, new = source.conv1[0].weight, load_adapter(model, wide).conv1[0].weight
+    assert torch.equal(new[:, [3, 2, 1]], old)
+    assert new[:, [0, 4, 5, 6]].abs().amax((0, 2, 3)).all()
+    assert peek(wide, "adapter")[0]["format"] == 2  # which release 0.1 refuses
+
+
+def test_exports_take_raw_bands(dnc, tiles, wide, tmp_path):
+    raw = np.stack([tile(*at) for at in np.ndindex(3, 8)]).transpose(0, 3, 1, 2)
+    assert len(set(assert_exports_agree(dnc, tiles, wide, raw.astype(np.float32), tmp_path))) == 3
+
+
+def test_exports_take_twelve_bit_grey(dnc, weights, tmp_path):
+    greys = np.stack([tile(label, index)[..., 6] for label, index in np.ndindex(2, 4)])
+    for number, grey in enumerate(greys):
+        (folder := tmp_path / "png" / f"c{number // 4}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(grey).save(folder / f"{number}.png")
+    adapter, flags = tmp_path / "a.safetensors", ("--size", SIZE, "--steps", 2, "--model", weights)
+    assert dnc("adapt", tmp_path / "png", *flags, "--out", adapter).status == 0
+    raw = greys[:, None].repeat(3, 1).astype(np.float32)
+    classes = assert_exports_agree(dnc, tmp_path / "png", adapter, raw, tmp_path)
+    assert classes == ["c0"] * 4 + ["c1"] * 4
+
+
+def test_eval_shows_the_source_the_visible_bands(dnc, tiles, wide, weights):
+    episodes = "--ways", 3, "--shots", 2, "--queries", 3, "--episodes", 5, "--json"
+    both = json.loads(dnc("eval", tiles, "--adapter", wide, *episodes).out)
+    alone = dnc("eval", tiles, "--model", weights, "--size", SIZE, "--bands", "4,3,2", *episodes)
+    assert both["source"] == json.loads(alone.out)["accuracy"]
+
+
+def test_switching_changes_the_bands(tiles, wide, adapter, weights, data):
+    adapters = Adapters(models.load_backbone(weights), {"wide": wide, "plain": adapter})
+    for name, path, folder in [("wide", wide, tiles), ("plain", adapter, data)] * 2:
+        images = load_images(folder).subset([0, 9])
+        expected = embed(load_adapter(models.load_backbone(weights), path), images)
+        torch.testing.assert_close(embed(adapters.use(name), images), expected)
+    assert adapter_info(wide).preprocessing.bands == tuple(range(1, 8))
+
+
+@pytest.mark.parametrize(("recipe", "method"), [("simclr", "lora-3"), ("byol", "full")])
+def test_other_recipes_and_methods_take_bands(tiles, weights, recipe, method):
+    prepare(model := models.load_backbone(weights), method)
+    conform(model, load_images(tiles, **ALL), recipe, steps=2, size=SIZE, batch_size=4)
+    assert model.conv1[0].weight[:, 4:].any()
+
+
+def test_a_failed_training_leaves_three_bands(tiles, weights):
+    prepare(model := models.load_backbone(weights))
+    stem, images = model.conv1[0], load_images(tiles, **ALL)
+    with pytest.raises(DncError, match="left as it was"):
+        conform(model, images, "simclr", steps=9, size=SIZE, learning_rate=1e30)
+    assert (model.conv1[0], models.input_spec_of(model).channels) == (stem, 3)
+    with pytest.raises(InputError, match="startup takes three bands"):
+        conform(model, images, "startup", source=[(torch.rand(3, 8, 8), i) for i in range(2)])
+
+
+@pytest.mark.parametrize(("channels", "bands"), [(7, None), (1, "7")])
+def test_a_model_may_already_take_the_bands(tiles, channels, bands):
+    prepare(model := timm.create_model("test_resnet", in_chans=channels).eval())
+    conform(model, images := load_images(tiles, bands=bands), steps=2, size=SIZE, far=1)
+    found = predict(model, images, load_images(tiles))
+    assert found.classes == [name[:2] for name in found.names]
