@@ -4,6 +4,7 @@ atomically. docs/formats.md specifies it. torch is imported only once tensors ar
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +28,11 @@ class Part(NamedTuple):
 
     def section(self, prefix: str) -> dict[str, "Tensor"]:
         return {k.removeprefix(prefix): t for k, t in self.tensors.items() if k.startswith(prefix)}
+
+
+class Outline(NamedTuple):
+    manifest: dict[str, Any]
+    shapes: dict[str, list[int]]
 
 
 def write(path: StrPath, *parts: Part, **metadata: str) -> None:
@@ -80,12 +86,18 @@ def reading(path: StrPath, kind: str, newest: int) -> Iterator[Part]:
         raise InputError(f"{path} is damaged, or has a damaged manifest ({cause})") from error
 
 
-def peek(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, list[int]]] | None:
-    """The manifest and the tensors' shapes, unchecked. None if the file has no such part."""
+def amend(path: StrPath, kind: str, **entries: Any) -> None:
+    """Sets entries of the manifest, in a file that has this part alone."""
+    with reading(path, kind, sys.maxsize) as part:
+        write(path, part._replace(manifest=part.manifest | entries))
+
+
+def peek(path: StrPath, kind: str) -> Outline | None:
+    """Unchecked, and without torch. None if the file has no such part."""
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):  # noqa: SIM117
         with safe_open(path, "numpy") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-            return dict(json.loads(file.metadata()[f"dnc_ext.{kind}"])), shapes
+            return Outline(dict(json.loads(file.metadata()[f"dnc_ext.{kind}"])), shapes)
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 # An old module, and the modules that hold its names now.
 MOVED = {
+    "adapt.origin": ["models.info"],
     "backbones": ["models", "moved"],
     "backbones.few_shot": ["models.few_shot"],
     "backbones.preprocessing": ["models", "moved"],

@@ -10,14 +10,14 @@ from dnc_ext.adapt.adapter_file import Adapter, AdapterInfo, LayerEntry, read_ad
 from dnc_ext.adapt.bands import widened
 from dnc_ext.adapt.dictionary import orthonormal_codes
 from dnc_ext.adapt.division import kernel_rows
-from dnc_ext.adapt.origin import digest, origin_of, source_fingerprint
+from dnc_ext.adapt.fingerprint import digest, source_fingerprint
 from dnc_ext.adapt.surgery import Model, replace_modules
 from dnc_ext.adapt.updating import is_in_head
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import UPDATES
-from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
+from dnc_ext.models.info import ClosedForm, Origin, note, origin_of, unwrapped
 
 MAX_HEAD_VALUES = 2**18  # a frozen head of ImageNet's size is the source's own
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.adapt.dictionary import factorize
-from dnc_ext.adapt.origin import digest, record_origin, source_fingerprint
+from dnc_ext.adapt.fingerprint import digest, source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
 from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.models.info import ClosedForm, Origin, unwrapped
+from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
 from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import MAX_ATOMS, check_l1
 
@@ -80,7 +80,7 @@ def divide(
             origin.layers[name] = ClosedForm(source_atoms, l1, digest(layers[name].coefficients))
 
     replace_modules(model, {convs[name]: layer for name, layer in layers.items()})
-    record_origin(model, origin)
+    note(model, origin=origin)
     return Report.of(model, reports)
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from dnc_ext.adapt.division import DEFAULT_L1, check_num_atoms, divide
-from dnc_ext.adapt.origin import origin_of, record_origin, source_fingerprint
+from dnc_ext.adapt.fingerprint import source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
 from dnc_ext.adapt.updating import Role, add_updates
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import LoHa, LoKr, LoRA, Update, check_rank
-from dnc_ext.models.info import Origin, unwrapped
+from dnc_ext.models.info import Origin, note, origin_of, unwrapped
 
 N = 0  # as a rank: the number in the method's name
 
@@ -111,7 +111,7 @@ def prepare(
     if not trainable:
         raise InputError(f"the method '{method}' finds nothing to train in this model")
     origin.method = method
-    record_origin(model, origin)
+    note(model, origin=origin)
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in trainable)
         parameter.grad = None  # an optimiser would go on applying a frozen one's old gradient

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from dnc_ext.adapt.origin import origin_of, record_origin
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
+from dnc_ext.models.info import note, origin_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,7 +36,7 @@ def merge(model: Model) -> Model:
     layers = [module for module in model.modules() if isinstance(module, AtomConv2d)]
     replace_modules(model, {layer: layer.to_conv() for layer in layers})
     for module in filter(origin_of, model.modules()):
-        record_origin(module, None)
+        note(module, origin=None)
     return model
 
 

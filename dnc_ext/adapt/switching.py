@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from dnc_ext import models
 from dnc_ext.adapt.adapter import named_tensors, rebuild_layers
 from dnc_ext.adapt.adapter_file import read_adapter
-from dnc_ext.adapt.origin import origin_of, source_fingerprint
+from dnc_ext.adapt.fingerprint import source_fingerprint
 from dnc_ext.adapt.surgery import Model, replace_modules
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.models import InputSpec
-from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
+from dnc_ext.models.info import ClosedForm, Origin, note, origin_of, unwrapped
 
 Layout = tuple[tuple[str, torch.Size], ...]
 Slots = dict[str, tuple[nn.Module, str]]  # each tensor's owner and attribute, by its name
@@ -94,10 +94,19 @@ class Adapters(Generic[Model]):
         return models.input_spec_of(self._model)
 
     def use(self, name: str | None) -> Model:
-        """Makes the model what `load_adapter` would, or with None the source, and returns it.
+        """Makes the model what `load_adapter` would for `name`, or with None the source.
 
         The model keeps its device, dtype and mode. What the outgoing adapter has learned since it
         came into use is dropped: `save_adapter` keeps it.
+
+        Returns:
+            The model.
+
+        Raises:
+            InputError: The name is unknown, or the model was merged or prepared meanwhile.
+
+        Example:
+            >>> embed(adapters.use(None), images)
         """
         if name not in self._variants:
             known = ", ".join(map(repr, self._variants))

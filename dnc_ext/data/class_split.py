@@ -31,11 +31,19 @@ def split_classes(
     seed: int = 0,
     layout: str | None = None,
 ) -> ClassSplit:
-    """Three labeled sets with no class in common.
+    """Three labeled sets with no class in common: `train`, `val` and `test`.
 
-    `layout` is "pets", "dogs", "cars", "cub" or "cub-cropped", for that data set as it is shipped
-    and its published split. A folder of train/, val/ and test/ is already split. In any other,
-    `seed` draws `counts` of the class folders: by default a half, a quarter and a quarter.
+    Args:
+        path: A folder of class folders; or of train/, val/ and test/, which is already split.
+        counts, seed: How many classes each part draws. By default a half and two quarters.
+        layout: "pets", "dogs", "cars", "cub" or "cub-cropped", for that data set as it is shipped
+            and its published split.
+
+    Raises:
+        InputError: A part would have under two classes, or two parts share one.
+
+    Example:
+        >>> train, val, test = split_classes("leaves", (12, 5, 5))
     """
     root = Path(path).expanduser()
     if layout is None and not is_split(root):

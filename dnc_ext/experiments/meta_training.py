@@ -10,13 +10,14 @@ from torch import nn
 
 from dnc_ext import models
 from dnc_ext.adapt import check_method, prepare
-from dnc_ext.adapt.origin import Origin, origin_of, record_origin, source_fingerprint
+from dnc_ext.adapt.fingerprint import source_fingerprint
 from dnc_ext.data import split_classes
 from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Score, evaluate_head, save_with_head
 from dnc_ext.fewshot.heads import build_head, check_head
 from dnc_ext.inference.embedding import map_shape
+from dnc_ext.models.info import Origin, note, origin_of
 from dnc_ext.pipelines.episodes import compared, described, draw_episodes
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty, write_result
 from dnc_ext.pipelines.scoring import HEAD_PROTOCOL
@@ -143,7 +144,7 @@ def run_meta_training(job: MetaTrain) -> dict[str, Any]:
 def _choose_what_trains(model: nn.Module, job: MetaTrain) -> None:
     if job.method == FROZEN:
         if not origin_of(model):  # so that it is saved as an adapter, without its weights
-            record_origin(model, Origin(None, source_fingerprint(model)))
+            note(model, origin=Origin(None, source_fingerprint(model)))
         model.requires_grad_(False)
     elif not (job.from_scratch or job.adapter):
         prepare(model, job.method or Preparing.method, seed=job.seed)

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dnc_ext.errors import DncWarning, InputError, listed
+from dnc_ext.settings import SEED, between
 
 MAX_SEED = 2**32 - 1
 MAX_EPISODES = 100_000
@@ -40,9 +40,21 @@ def sample_episodes(
     seed: int = 0,
     among: Sequence[int] | None = None,
 ) -> Episodes:
-    """`labels` (N,) are positions in `classes`, and so is `among`, which leaves out the others.
+    """Draws episodes. No image occurs twice in one.
 
-    No image occurs twice in an episode.
+    Args:
+        labels, classes: An image set's: (N,) positions, in a list of names.
+        shots, ways, queries, episodes, seed: As for `evaluate`.
+        among: The positions in `classes` to draw from. By default, all.
+
+    Returns:
+        Positions among the images: `support` (episodes, ways, shots) and `query`, likewise.
+
+    Raises:
+        InputError: There are too few classes, or one has too few images.
+
+    Example:
+        >>> episodes = sample_episodes(images.labels, images.classes, shots=1)
     """
     _check_settings(shots, ways, queries, episodes, seed)
     counts = np.bincount(labels.numpy(), minlength=len(classes))
@@ -77,16 +89,11 @@ def large_classes(labels: Tensor, classes: Sequence[str], needed: int, ways: int
 
 
 def _check_settings(shots: int, ways: int, queries: int, episodes: int, seed: int) -> None:
-    minimums = {
-        "shots": (shots, 1),
-        "ways": (ways, 2),
-        "queries": (queries, 1),
-        "episodes": (episodes, 2),  # one gives no interval
-        "seed": (seed, 0),
-    }
-    for name, (value, least) in minimums.items():
-        if not isinstance(value, Integral) or not least <= value <= MAX_SEED:
-            raise InputError(f"{name} must be an integer from {least} to 2³² − 1, not {value!r}")
+    between(1).require("shots", shots)
+    between(2).require("ways", ways)
+    between(1).require("queries", queries)
+    between(2).require("episodes", episodes)  # one gives no interval
+    SEED.require("seed", seed)
     if episodes > MAX_EPISODES:
         raise InputError(f"{episodes:,} episodes are past the limit of {MAX_EPISODES:,}")
     if ways * shots > MAX_SUPPORT:

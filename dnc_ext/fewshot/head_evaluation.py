@@ -48,9 +48,22 @@ def score_head(
     mirrored: Tensor | None = None,
     progress: bool = False,
 ) -> Score:
-    """Scores `episodes` of the images whose maps are `maps` (images, d, H, W), in eval mode.
+    """A head's accuracy, in eval mode.
 
-    With `mirrored`, the maps of the flipped images, each shot's mirror image is a further shot.
+    Args:
+        maps: (images, d, h, w), from `embed_maps`.
+        episodes: Of those images, from `sample_episodes`.
+        mirrored: The maps of the flipped images. Each shot's mirror image is then a further shot.
+        progress: Whether to show a bar.
+
+    Returns:
+        What `evaluate` does.
+
+    Raises:
+        InputError: The head does not take these maps, or its logits are not finite.
+
+    Example:
+        >>> score_head(head, embed_maps(model, images), episodes).mean
     """
     support, query = episodes.support.to(maps.device), episodes.query.flatten(1).to(maps.device)
     if mirrored is not None:

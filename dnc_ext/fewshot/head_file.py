@@ -25,7 +25,17 @@ class SavedHead(NamedTuple):
 def save_with_head(
     model: nn.Module, head: Head, path: StrPath, *, seen: Sequence[str] = ()
 ) -> None:
-    """Writes one file: the adapter of a prepared model or else all weights, and the head."""
+    """Writes one file: the adapter of a prepared model or else all weights, and the head.
+
+    Args:
+        seen: The classes of its training and validation, which `dnc eval` then leaves out.
+
+    Raises:
+        InputError: The head is not one of ours, or the model is neither prepared nor named.
+
+    Example:
+        >>> save_with_head(model, head, "birds.safetensors", seen=train.classes + val.classes)
+    """
     kinds = {kind: name for name, kind in HEADS.items()}
     if type(head) not in kinds:
         raise InputError(f"only the library's heads can be saved, not {type(head).__name__}")

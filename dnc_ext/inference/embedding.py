@@ -62,7 +62,18 @@ def embed_maps(
     precision: str = "float32",
     progress: bool = True,
 ) -> Tensor:
-    """As `embed`, but the maps (N, d, h, w) before the pooling. `mirror` flips the images."""
+    """As `embed`, but the maps (N, d, h, w) before the pooling.
+
+    Args:
+        model, images, size, precision, progress: As for `embed`.
+        mirror: Flips the images first.
+
+    Raises:
+        InputError: As `embed` does, or if the model has no such maps.
+
+    Example:
+        >>> maps = embed_maps(model, load_images("birds"), size=84)
+    """
     images, network = as_image_set(images), FastPath(FeatureMaps(model), precision)
     map_shape(model, size, images=len(images))
     return _pass(

@@ -25,11 +25,21 @@ _OPTIONS = (
 class AtomConv2d(nn.Module):
     """A drop-in for nn.Conv2d whose weight is `coefficients @ atoms`.
 
-    `atoms` (m, kh, kw) train, and `coefficients` (n, c/groups, m) are frozen. `num_atoms=None`
-    means kh·kw, which can express any kernel. `algorithm` is "fused" (never forms the weight),
-    "composed" (forms it and calls torch) or "auto" (the fastest kernel for each pass). If the
-    coefficients are unfrozen, "auto" composes and "fused" raises. `plan` names the kernels of the
-    last training call or, before any, of the last call.
+    `atoms` (m, kh, kw) train, and `coefficients` (n, c/groups, m) are frozen. `plan` names the
+    kernels of the last training call or, before any, of the last call.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
+            padding_mode, device, dtype: As for nn.Conv2d, which also gives the shapes.
+        num_atoms: m. None means kh·kw, which can express any kernel.
+        algorithm: "fused" never forms the weight, "composed" forms it and calls torch, and "auto"
+            takes the fastest kernel for each pass, or composes if the coefficients are unfrozen.
+
+    Raises:
+        InputError: An argument cannot be used, or "fused" meets unfrozen coefficients.
+
+    Example:
+        >>> layer = AtomConv2d(64, 128, 3, padding=1, num_atoms=6)
     """
 
     in_channels: int

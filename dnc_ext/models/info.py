@@ -64,6 +64,10 @@ def info_of(model: nn.Module) -> ModelInfo:
     return ModelInfo(**noted, input_spec=spec and InputSpec.from_json(spec))
 
 
+def origin_of(model: nn.Module) -> Origin | None:
+    return info_of(model).origin
+
+
 def note(model: nn.Module, **changes: Any) -> None:
     """Sets fields of the model's `ModelInfo`."""
     if spec := changes.get("input_spec"):
@@ -106,7 +110,11 @@ def input_spec_of(model: nn.Module, size: int | None = None) -> InputSpec:
 
 
 def record_input_spec(model: nn.Module, spec: InputSpec) -> None:
-    """Notes the input that the model expects, so that later calls and its adapter have it."""
+    """Notes `spec` as the model's input, so that later calls and its adapter have it.
+
+    Example:
+        >>> record_input_spec(model, InputSpec(96, mean=(0.5,) * 3, std=(0.25,) * 3))
+    """
     note(model, input_spec=spec)
 
 

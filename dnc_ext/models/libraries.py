@@ -20,7 +20,18 @@ RESNET10_LAYERS = (1, 1, 1, 1)
 
 
 def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
-    """With its published weights, or freshly initialised. The options are timm's."""
+    """The architecture `name`, as `load_backbone` takes it, without its classifier.
+
+    Args:
+        pretrained: With its published weights, or else freshly initialised.
+        options: For `timm.create_model`.
+
+    Raises:
+        InputError: The name is unknown, or the download fails.
+
+    Example:
+        >>> model = build("conv4", pretrained=False)
+    """
     try:
         if name in UNPUBLISHED:
             if pretrained:

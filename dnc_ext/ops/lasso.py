@@ -22,10 +22,20 @@ def lasso(
 ) -> Tensor:
     """The codes a that minimise ½‖x − aD‖² + l1·‖a‖₁, for each row x of `signals`.
 
-    signals (..., rows, d) and atoms (..., m, d) give codes (..., rows, m) in the signals' dtype,
-    without a gradient. Leading dimensions broadcast. The atoms, at most 128, may have any norm;
-    a zero atom gets zero codes. A row stops once a sweep over the atoms moves no a_k·D_k by more
-    than tolerance·max|x|, or else after `max_sweeps`, rounded up to a multiple of four.
+    Args:
+        signals: (..., rows, d). Leading dimensions broadcast with those of the atoms.
+        atoms: (..., m, d), at most 128, of any norm. A zero atom gets zero codes.
+        tolerance: A row stops once a sweep moves no a_k·D_k by more than tolerance·max|x|.
+        max_sweeps: Or else after so many, rounded up to a multiple of four.
+
+    Returns:
+        (..., rows, m) in the signals' dtype, without a gradient.
+
+    Raises:
+        InputError: The shapes do not fit, or a number is out of range.
+
+    Example:
+        >>> codes = lasso(torch.randn(1000, 9), torch.randn(12, 9), l1=0.1)
     """
     batch = _checked_batch(signals, atoms)
     check_l1(l1)

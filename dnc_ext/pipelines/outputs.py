@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dnc_ext.checkpoint_file import mark_writing, summary_of
+from dnc_ext import archive
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import remove_leftovers, write_atomically
 from dnc_ext.settings import Settings
@@ -27,8 +27,8 @@ class Outputs:
 
     def __init__(self, job: Settings) -> None:
         self.files, self.checkpoint = job.files, job.checkpoint
-        saved = self.checkpoint and summary_of(self.checkpoint)
-        self.rewriting = bool(saved and saved.writing)
+        saved = self.checkpoint and archive.peek(self.checkpoint, "checkpoint")
+        self.rewriting = bool(saved and saved.manifest.get("writing") is True)
         if not self.rewriting:
             check_new(*self.files)
         for path in [self.checkpoint.parent] if self.checkpoint else self.files:
@@ -39,7 +39,7 @@ class Outputs:
         if not self.rewriting:
             check_new(*self.files)  # another command may have written one meanwhile
             if self.checkpoint:
-                mark_writing(self.checkpoint)
+                archive.amend(self.checkpoint, "checkpoint", writing=True)
         yield
         remove_leftovers(*self.files)
         if self.checkpoint:
@@ -56,7 +56,8 @@ def dropping_if_empty(checkpoint: Path) -> Iterator[None]:
     try:
         yield
     except Exception:
-        if is_new and (saved := summary_of(checkpoint)) and not saved.steps:
+        saved = archive.peek(checkpoint, "checkpoint")
+        if is_new and saved and saved.shapes.get("losses") == [0]:
             checkpoint.unlink(missing_ok=True)
         raise
 

@@ -1,8 +1,5 @@
 """`meta_train`: checks its arguments, and trains a head and its backbone on episodes."""
 
-import math
-from numbers import Integral
-
 from torch import nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
@@ -13,6 +10,7 @@ from dnc_ext.inference.embedding import map_shape
 from dnc_ext.models import device_of, evaluating, record_input_spec, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.episodic import Curriculum, Episodic, Epochs, PretrainedEpisodic
+from dnc_ext.settings import POSITIVE, between
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Settings
 
@@ -51,14 +49,18 @@ def meta_train(
         pretrained: Take Adam at a low rate, and freeze BatchNorm's statistics.
         ways, shots, queries: An episode's classes, and the support and query images of each.
         epochs, stages: The rate falls tenfold after each stage. The defaults suit Conv-4.
-        size, seed, precision, checkpoint, progress, on_step: As in `conform`.
+        validate_every, validation_episodes: After how many epochs, and on how many episodes.
+        learning_rate, size, seed, precision, checkpoint, progress, on_step: As in `conform`.
+
+    Returns:
+        What `conform` does. Its findings are the best `validation` accuracy and its `best_epoch`.
 
     Raises:
         InputError: A number is out of range, or there are too few classes or images for it.
 
     Example:
-        train, val, test = split_classes("birds")
-        meta_train(model, FRN(640), train, val, pretrained=True, ways=5, epochs=40)
+        >>> train, val, test = split_classes("birds")
+        >>> meta_train(model, FRN(640), train, val, pretrained=True, ways=5, epochs=40)
     """
     images, validation = as_image_set(images), as_image_set(validation)
     curriculum = Curriculum(ways, shots, queries, epochs, stages, validate_every)
@@ -106,10 +108,8 @@ def check_curriculum(
 ) -> None:
     for name, value in vars(curriculum).items():
         least = {"ways": 2, "shots": head.least_shots}.get(name, 1)
-        if not isinstance(value, Integral) or not least <= int(value) <= MAX_COUNT:
-            raise InputError(f"{name} must be from {least} to {MAX_COUNT:,}, not {value!r}")
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise InputError(f"learning_rate must be a positive number, not {learning_rate}")
+        between(least, MAX_COUNT).require(name, value)
+    POSITIVE.check("learning_rate", learning_rate)
     # What an evaluation would refuse: too few classes, or one that no episode could use.
     sample_episodes(
         images.require_labels(),

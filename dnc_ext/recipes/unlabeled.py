@@ -1,8 +1,6 @@
 """`conform`: checks its arguments, and trains with one of the recipes for unlabeled images."""
 
-import math
 from dataclasses import replace
-from numbers import Integral
 
 import torch
 from torch import nn
@@ -21,6 +19,7 @@ from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
 from dnc_ext.recipes.simclr import SimCLR
 from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.recipes.startup import Startup
+from dnc_ext.settings import POSITIVE, SHARE, between
 from dnc_ext.training.checkpoint import earlier_findings
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Recipe, Settings
@@ -67,6 +66,9 @@ def conform(
         model: Maps images (N, C, size, size) to features (N, d) or (N, d, h, w). See `prepare`.
         images: At least two. No label of theirs is read.
         steps, batch_size, learning_rate: Default to the recipe's, and `size` to the model's.
+        recipe: "neighbors", "simclr", "byol", "startup" or "dynamic-distillation".
+        seed: Of every draw. The same call gives the same weights.
+        protocol: What "simclr" and "byol" follow: the "paper", or the code of its "benchmark".
         flip, rotate: Whether a mirror, and a quarter turn, keep an image in its class.
         min_crop: The smallest share of an image's area in a view.
         precision: Of the products: "float32", "bfloat16", or "auto" for the device's fastest.
@@ -86,18 +88,23 @@ def conform(
         DncError: The loss stopped being finite. After any error, the model is as it was.
 
     Example:
-        prepare(model)
-        training = conform(model, load_images("tiles"), size=64)
+        >>> prepare(model)
+        >>> training = conform(model, load_images("tiles"), size=64)
     """
-    _check_options(recipe, steps, seed, batch_size, learning_rate, min_crop)
+    kind = _kind(recipe)
+    between(1).check("steps", steps)
+    between(0).require("seed", seed)
+    between(2).check("batch_size", batch_size)
+    POSITIVE.check("learning_rate", learning_rate)
+    SHARE.check("min_crop", min_crop)
     check_protocol(recipe, protocol)
     if far is not None and not (recipe == "neighbors" and 0 <= far <= 1):
         raise InputError(f"far must be from 0 to 1, and is for the recipe neighbors; got {far}")
     check_precision(precision)
     _check_model(model := unwrapped(model))
-    kind, images = RECIPES[recipe], bank_of(as_image_set(images), recipe)
+    images = bank_of(as_image_set(images), recipe)
     spec = images.input_spec(model, size, widen=True)
-    _require_integer("size", spec.size, 3)
+    between(3).require("size", spec.size)
     source = _checked_source(recipe, source, source_classifier)
     batch_size = min(batch_size or kind.batch_size, len(images))
     min_crop = min_crop or kind.augmentation.min_crop
@@ -181,31 +188,6 @@ def bank_of(images: ImageSet, recipe: str) -> ImageSet:
     if len(images) < 2:
         raise InputError(f"conform needs at least 2 images, but got {len(images)}")
     return images.split(limit)[0] if limit and len(images) > limit else images
-
-
-def _check_options(
-    recipe: str,
-    steps: int | None,
-    seed: int,
-    batch_size: int | None,
-    learning_rate: float | None,
-    min_crop: float | None,
-) -> None:
-    _kind(recipe)
-    if steps is not None:
-        _require_integer("steps", steps, 1)
-    _require_integer("seed", seed, 0)
-    if batch_size is not None:
-        _require_integer("batch_size", batch_size, 2)
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise InputError(f"learning_rate must be a positive number, not {learning_rate}")
-    if min_crop is not None and not 0 < min_crop <= 1:
-        raise InputError(f"min_crop must be above 0 and at most 1, not {min_crop}")
-
-
-def _require_integer(name: str, value: int, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def _check_model(model: nn.Module) -> None:

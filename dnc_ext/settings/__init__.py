@@ -5,6 +5,7 @@ line of result.json at once. Here is what several jobs share; their own records 
 import math
 from collections.abc import Callable
 from dataclasses import MISSING, asdict, dataclass, field, fields
+from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
@@ -19,12 +20,18 @@ class Rule(NamedTuple):
     accepts: Callable[[Any], bool]
 
     def check(self, name: str, value: Any) -> None:
-        if value is not None and not self.accepts(value):
+        """None passes, since it leaves the value to the job."""
+        if value is not None:
+            self.require(name, value)
+
+    def require(self, name: str, value: Any) -> None:
+        if not self.accepts(value):
             raise InputError(f"{name} must be {self.wanted}, not {value}")
 
 
-def between(least: int, most: int) -> Rule:
-    return Rule(f"from {least} to {most:,}", lambda value: least <= value <= most)
+def between(least: int, most: float = math.inf) -> Rule:
+    span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+    return Rule(f"a whole number {span}", lambda n: isinstance(n, Integral) and least <= n <= most)
 
 
 def one_of(*names: str) -> Rule:

@@ -87,4 +87,4 @@ class Checkpoint:
 def earlier_findings(path: StrPath | None) -> dict[str, float]:
     """What the recipe found before its first step. Resuming from a bad file says what is wrong."""
     found = path and archive.peek(Path(path).expanduser(), KIND)
-    return found[0].get("findings", {}) if found else {}
+    return found.manifest.get("findings", {}) if found else {}

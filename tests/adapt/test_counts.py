@@ -7,11 +7,10 @@ import torch
 from dnc_ext import AtomConv2d, prepare
 from dnc_ext.adapt import Report, methods
 from dnc_ext.adapt.division import spatial_convolutions
-from dnc_ext.adapt.origin import record_origin
 from dnc_ext.adapt.report import LayerReport
 from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.models import resnet10
-from dnc_ext.models.info import Origin
+from dnc_ext.models.info import Origin, note
 
 # In thousands, as the tables print them.
 PAPER = {
@@ -70,7 +69,7 @@ def divide_shapes(model, num_atoms, **options):
         for conv in spatial_convolutions(model)
     }
     replace_modules(model, layers)
-    record_origin(model, Origin(None, {}))
+    note(model, origin=Origin(None, {}))
     return Report.of(model, (LayerReport("", ()),))
 
 

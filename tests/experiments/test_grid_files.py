@@ -50,7 +50,7 @@ def test_blocks_are_products_and_share_one_baseline():
         (START + "seed = []", "is empty"),
         (START + "seed = true", "seed must be a whole number"),
         (START + 'unlabeled = "5%"', "must be a whole number or a number"),
-        (START + "size = 4", "size must be from 8"),
+        (START + "size = 4", "size must be a whole number from 8"),
         (START + 'method = "a\\nb"', "printable"),
         (START + "[cells]", r"\[\[cells\]\]"),
         (START + f"seed = {list(range(999))}\nl1 = {list(range(999))}", "998,001 cells"),

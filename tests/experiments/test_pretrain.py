@@ -123,7 +123,7 @@ def test_held_out_images_are_apart_and_keep_their_labels(data):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (("--epochs", 0), "--epochs must be from 1"),
+        (("--epochs", 0), "--epochs must be a whole number from 1"),
         (("--learning-rate", "nan"), "--learning-rate must be a positive"),
         (("--min-crop", 0), "--min-crop must be above 0"),
         (("--held-out", 5), "--held-out must be a fraction"),

@@ -228,12 +228,12 @@ def test_eval_scores_an_adapter_with_a_classifier_or_an_untrained_head(
         (("--head", "frn+x"), "unknown head 'frn+x'"),
         (("--ways", 3), "3-way episodes need 3 classes"),
         (("--queries", 17), "has 21 labeled images"),
-        (("--epochs", 0), "epochs must be from 1"),
+        (("--epochs", 0), "epochs must be a whole number from 1"),
         (("--size", 8), "cannot take RGB images of size 8"),
         (("--learning-rate", -1), "must be a positive number"),
         (("--model", "conv4", "--method", "atoms"), "takes no --method"),
         (("--split", "3/2/2"), "cannot split 6 classes"),
-        (("--head", "dsn-affine", "--shots", 1), "shots must be from 2"),
+        (("--head", "dsn-affine", "--shots", 1), "shots must be a whole number from 2"),
     ],
 )
 def test_refusals_come_before_any_work(dnc, data, tmp_path, flags, message):

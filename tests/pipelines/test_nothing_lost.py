@@ -176,7 +176,7 @@ def test_bad_adapters(dnc, using, adapter, weights, tmp_path, command):
     (tmp_path / "cut").write_bytes(adapter.read_bytes()[:-1])
     with safe_open(adapter, "pt") as file:
         ((key, manifest),) = file.metadata().items()
-    newer = {key: json.dumps(json.loads(manifest) | {"format": 2})}
+    newer = {key: json.dumps(json.loads(manifest) | {"format": 99})}
     save_file(load_file(adapter), tmp_path / "newer", newer)
     other = load_file(weights)
     other["bn1.bias"] += 1

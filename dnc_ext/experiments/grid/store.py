@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +15,12 @@ def cell_key(identity: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
 class CellFiles:
-    out: Path
-    key: str
-
-    @property
-    def record(self) -> Path:
-        return self.out / "cells" / f"{self.key}.json"
-
-    @property
-    def adapter(self) -> Path:
-        return self.out / "adapters" / f"{self.key}.safetensors"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.out / "work" / f"{self.key}.checkpoint"
-
-    @property
-    def lock(self) -> Path:
-        return self.out / "work" / f"{self.key}.lock"
+    def __init__(self, out: Path, key: str) -> None:
+        self.key, self.record = key, out / "cells" / f"{key}.json"
+        self.adapter = out / "adapters" / f"{key}.safetensors"
+        self.checkpoint = out / "work" / f"{key}.checkpoint"
+        self.lock = self.checkpoint.with_suffix(".lock")
 
     def write(self, record: dict[str, Any]) -> None:
         text = json.dumps({"format": CELL_FORMAT, **record})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from dnc_ext import models
-from dnc_ext.adapt.origin import digest
+from dnc_ext.adapt.fingerprint import digest
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.devices import choose_device

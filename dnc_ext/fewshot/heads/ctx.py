@@ -7,7 +7,19 @@ from dnc_ext.fewshot.heads.head import Head
 
 
 class CTX(Head):
-    """Keys and values have `width` channels. TDM weights the values, after the alignment."""
+    """Compares a query with each class's positions, aligned to its own by attention.
+
+    Args:
+        channels: d of the feature maps. `Head` has the shapes of a call.
+        tdm: True adds TDM's channel weights; "support" or "query" adds that part alone.
+        width: The channels of keys and values. TDM weights the values, after the alignment.
+
+    Raises:
+        InputError: A call's maps have other shapes, or too few classes or shots.
+
+    Example:
+        >>> logits = CTX(64)(support, query)  # (N, K, 64, h, w), (M, 64, h, w) → (M, N)
+    """
 
     def __init__(self, channels: int, tdm: bool | str = False, *, width: int = 128) -> None:
         project = nn.Linear(channels, 2 * width, bias=False)  # drawn first, so alike without TDM

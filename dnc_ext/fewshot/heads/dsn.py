@@ -11,9 +11,19 @@ RANK_TOLERANCE = 1e-12  # relative, on squared lengths: repeated shots add no di
 
 
 class DSN(Head):
-    """By default maps are pooled and the subspace holds the origin, so one shot is enough.
+    """Compares a query with the subspace of each class's shots.
 
-    `affine` is the original: flattened maps, and the subspace through the mean of the shots.
+    Args:
+        channels: d of the feature maps. `Head` has the shapes of a call.
+        tdm: True adds TDM's channel weights; "support" or "query" adds that part alone.
+        affine: As the original: flattened maps, and the subspace through the shots' mean. By
+            default maps are pooled and the subspace holds the origin, so one shot is enough.
+
+    Raises:
+        InputError: A call's maps have other shapes, or too few classes or shots.
+
+    Example:
+        >>> logits = DSN(64)(support, query)  # (N, K, 64, h, w), (M, 64, h, w) → (M, N)
     """
 
     def __init__(self, channels: int, tdm: bool | str = False, *, affine: bool = False) -> None:

@@ -13,7 +13,16 @@ MAX_MOMENT_VALUES = 2**26  # 256 MiB
 class FRN(Head):
     """How well all positions of a class's shots rebuild each position of the query.
 
-    `rescale` first divides the features by √channels. It defaults to on above 64 channels.
+    Args:
+        channels: d of the feature maps. `Head` has the shapes of a call.
+        tdm: True adds TDM's channel weights; "support" or "query" adds that part alone.
+        rescale: First divides the features by √channels. By default, above 64 channels.
+
+    Raises:
+        InputError: A call's maps have other shapes, or too few classes or shots.
+
+    Example:
+        >>> logits = FRN(64)(support, query)  # (N, K, 64, h, w), (M, 64, h, w) → (M, N)
     """
 
     def __init__(

@@ -9,7 +9,19 @@ TABLE_SPEEDUP = 16  # one large product does about this many pairs in the time o
 
 
 class ProtoNet(Head):
-    """`pool` averages maps instead of flattening them. It defaults to on above 64 channels."""
+    """Compares a query with each class's mean.
+
+    Args:
+        channels: d of the feature maps. `Head` has the shapes of a call.
+        tdm: True adds TDM's channel weights; "support" or "query" adds that part alone.
+        pool: Averages maps instead of flattening them. By default, above 64 channels.
+
+    Raises:
+        InputError: A call's maps have other shapes, or too few classes or shots.
+
+    Example:
+        >>> logits = ProtoNet(64)(support, query)  # (N, K, 64, h, w), (M, 64, h, w) → (M, N)
+    """
 
     def __init__(self, channels: int, tdm: bool | str = False, *, pool: bool | None = None) -> None:
         pool = channels > CONV4_CHANNELS if pool is None else pool

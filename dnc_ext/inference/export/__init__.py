@@ -32,7 +32,7 @@ def export(
     Args:
         path: An ONNX file if it ends in .onnx, and otherwise a new folder for timm.
         support: Labeled images. With them, the classifier of `predict` is included.
-        size: The input size. It defaults to the model's.
+        size, progress: As for `embed`.
 
     Raises:
         DncError: torch or timm cannot convert the model, or `path` cannot be written.

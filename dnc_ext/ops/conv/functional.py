@@ -29,9 +29,19 @@ def atom_conv2d(
 ) -> Tensor:
     """torch's conv2d with the weight `coefficients @ atoms`.
 
-    x is (batch, c, height, width) or one image, atoms (m, kh, kw), coefficients (n, c/groups, m).
-    x, the atoms and the bias get gradients. The coefficients are constants, unless `algorithm` is
-    "composed", which is also the only one that is sure to have a second derivative.
+    Args:
+        x: (batch, c, height, width), or one image.
+        atoms: (m, kh, kw). They get a gradient, as do x and the bias.
+        coefficients: (n, c/groups, m). They are constants, unless `algorithm` is "composed".
+        bias, stride, padding, dilation, groups: As for conv2d, which also gives the result's shape.
+        algorithm: As for `AtomConv2d`. Only "composed" is sure to have a second derivative.
+
+    Raises:
+        InputError: The shapes or dtypes do not fit.
+        BuildError: `algorithm` is "fused", and the kernels cannot be built.
+
+    Example:
+        >>> y = atom_conv2d(x, torch.randn(6, 3, 3), torch.randn(128, 64, 6), padding=1)
     """
     options = stride, padding, dilation, groups
     return convolve(x, atoms, coefficients, bias, *options, "zeros", algorithm)[0]

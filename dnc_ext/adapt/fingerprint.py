@@ -1,4 +1,4 @@
-"""What a prepared model remembers of the weights it started from, for its adapter file."""
+"""Digests of the weights that a model started from, by which an adapter knows its source."""
 
 import hashlib
 
@@ -7,16 +7,7 @@ from torch import Tensor, nn
 
 from dnc_ext.errors import InputError
 from dnc_ext.layers import UpdatedLayer
-from dnc_ext.models.info import ClosedForm as ClosedForm  # pickles of version 0.1 look here
-from dnc_ext.models.info import Origin, info_of, note
-
-
-def origin_of(model: nn.Module) -> Origin | None:
-    return info_of(model).origin
-
-
-def record_origin(model: nn.Module, origin: Origin | None) -> None:
-    note(model, origin=origin)
+from dnc_ext.models.info import origin_of
 
 
 def source_fingerprint(model: nn.Module) -> dict[str, str]:
