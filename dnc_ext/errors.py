@@ -9,6 +9,22 @@ class InputError(DncError, ValueError):
     """An argument, file or model that cannot be used."""
 
 
+class UnreadableImages(InputError):
+    """Names all of a set's unreadable images at once. `causes` has a sentence for each, by path."""
+
+    def __init__(self, causes: dict[str, str]) -> None:
+        super().__init__(causes)
+        self.causes = causes
+        for cause in list(causes.values())[1:]:
+            self.add_note(cause)
+
+    def __str__(self) -> str:
+        first, *others = self.causes
+        also = f"; nor {len(others):,} more: {listed(others, 20)}" if others else ""
+        them = "them" if others else "it"
+        return f"{self.causes[first]}{also}; --skip-bad goes on without {them}"
+
+
 class BuildError(DncError, RuntimeError):
     """The native kernels cannot be built or loaded."""
 

@@ -85,6 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         log.error(error.format_message())
         sys.exit(error.exit_code)
     except DncError as error:
+        for note in getattr(error, "__notes__", ()):
+            log.warning(note)
         log.error(error)
         sys.exit(1)
     except OSError as error:  # such as a full disk under a library's cache, or under --help

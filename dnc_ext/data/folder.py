@@ -1,13 +1,15 @@
 """Finding the images below a folder."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from dnc_ext.data.decode import images_among
+from dnc_ext.data.class_names import merged
+from dnc_ext.data.decode import IMAGE_SUFFIXES, images_among
 from dnc_ext.data.source import MAX_IMAGES, Source
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import DncWarning, InputError, first_line
 
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 
@@ -31,8 +33,9 @@ class FolderSource(Source):
             if name.count("/") != 1:
                 return f"each must lie at {self.root}/CLASS/FILE, but {name} does not"
         folders = [name.partition("/")[0] for name in self.names]
-        positions = {folder: label for label, folder in enumerate(sorted(set(folders)))}
-        return list(positions), [positions[folder] for folder in folders]
+        classes = merged(folders, str(self.root))
+        positions = {name: label for label, name in enumerate(sorted(set(classes.values())))}
+        return list(positions), [positions[classes[folder]] for folder in folders]
 
 
 def image_names(root: Path) -> list[str]:
@@ -60,7 +63,13 @@ def _names(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[st
         for entry in entries:
             if is_left_out(entry.name):
                 continue
-            if entry.is_dir():
+            if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
+                if entry.name.lower().endswith(IMAGE_SUFFIXES):  # refused when it is read
+                    yield prefix + entry.name
+                else:
+                    message = f"left out {entry.path}, a broken link to {Path(entry).readlink()}"
+                    warnings.warn(message, DncWarning, stacklevel=2)
+            elif entry.is_dir():
                 yield (below := f"{prefix}{entry.name}/")
                 yield from _names(Path(entry), below, ancestors | {real})
             else:

@@ -3,9 +3,11 @@
 import copy
 import hashlib
 import json
+import logging
 import math
+import warnings
 from collections.abc import Generator, Hashable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -26,10 +28,10 @@ from dnc_ext.data.ranges import fit_range
 from dnc_ext.data.reading import Reading
 from dnc_ext.data.remarks import Remarks
 from dnc_ext.data.source import Source
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import DncWarning, InputError, UnreadableImages, first_line, listed
 from dnc_ext.models import InputSpec, input_spec_of
 from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Range
-from dnc_ext.progress import progress_bar
+from dnc_ext.progress import Progress, progress_bar
 
 MAX_MEMORY_BYTES = 2**27  # of one set at one size, beside a step of 3 GB; more goes to the disk
 MAX_SIZE = 4096
@@ -57,6 +59,7 @@ class ImageSet:
         self._stores: dict[Hashable, PixelStore] = {}
         self._ranges: dict[Hashable, tuple[Range, ...] | None] = {}
         self._whole: ImageSet | None = None  # of a subset, whose pictures are on the whole's scale
+        self.skipped: dict[str, str] = {}  # what `readable` left out: each path, and why
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -122,6 +125,32 @@ class ImageSet:
         kept = [index for indices in members.values() for index in indices[:per_class]]
         return self._part(sorted(kept))
 
+    def readable(self, spec: InputSpec | None = None, *, progress: Progress = True) -> "ImageSet":
+        """Tries each image, and returns those that can be read. A warning lists the others.
+
+        `spec` gives a model's own bands. If no image can be read, that is an error.
+        """
+        kept, skipped = [], {}
+        faults = self._source.faults(self._indices, spec or self._as_it_is)
+        with progress_bar("Checking", len(self), progress) as advance:
+            for index, fault in zip(self._indices, faults, strict=True):
+                if fault:
+                    skipped[self._source.where(index)] = fault
+                else:
+                    kept.append(index)
+                advance()
+        if not skipped:
+            return self
+        if not kept:
+            raise InputError(f"no image can be read: {next(iter(skipped.values()))}")
+        for cause in skipped.values():
+            logging.getLogger(__name__).info(f"Skipped: {cause}")
+        message = f"skipped {len(skipped):,} of {len(self):,} images: {listed(list(skipped), 20)}"
+        warnings.warn(message, DncWarning, stacklevel=2)
+        part = self._part(kept)
+        part._last_fifth, part.skipped = self._last_fifth, self.skipped | skipped
+        return part
+
     def _part(self, indices: list[int], labeled: bool = True) -> "ImageSet":
         labeled = labeled and self._labeled
         return ImageSet(self._source, indices, labeled=labeled, reading=self._reading)
@@ -181,7 +210,7 @@ class ImageSet:
         if _key(spec) not in self._stores and needed > MAX_MEMORY_BYTES:
             require_disk(needed, f"{len(self):,} images at size {spec.size}", remedy)
 
-    def store(self, spec: InputSpec | int, *, progress: bool = True) -> PixelStore:
+    def store(self, spec: InputSpec | int, *, progress: Progress = True) -> PixelStore:
         """The decoded images, in memory or in a file. The set keeps them: do not write to them."""
         if (key := _key(spec := self._spec(spec))) not in self._stores:
             self.require_room(spec)
@@ -190,7 +219,7 @@ class ImageSet:
                 self._stores[key] = PixelStore.filled(like, blocks, like.nbytes > MAX_MEMORY_BYTES)
         return self._stores[key]
 
-    def pixels(self, size: InputSpec | int, *, progress: bool = True) -> Any:
+    def pixels(self, size: InputSpec | int, *, progress: Progress = True) -> Any:
         """All of `store` as one tensor. For a size alone, 8-bit RGB as a person would view it."""
         store = self.store(size, progress=progress)
         if isinstance(size, int) and store.dtype != torch.uint8:
@@ -203,7 +232,7 @@ class ImageSet:
         return _as_bytes(pixels) if isinstance(spec, int) else pixels
 
     def batches(
-        self, size: InputSpec | int, count: int, *, progress: bool = True
+        self, size: InputSpec | int, count: int, *, progress: Progress = True
     ) -> Iterator[Tensor]:
         """`store(size).split(count)`, for one pass: a large set is decoded as it is read."""
         spec = self._spec(size)
@@ -224,8 +253,12 @@ class ImageSet:
         return replace((self._whole or self)._shown, size=size) if isinstance(spec, int) else spec
 
     @property
+    def _as_it_is(self) -> InputSpec:
+        return self._reading.applied(IMAGENET, lambda: self._bands)
+
+    @property
     def _shown(self) -> InputSpec:
-        return self._fitted(self._reading.applied(IMAGENET, lambda: self._bands).rgb())
+        return self._fitted(self._as_it_is.rgb())
 
     def _fitted(self, spec: InputSpec) -> InputSpec:
         if spec.range or spec.scale == "image":
@@ -252,13 +285,25 @@ class ImageSet:
         shape = len(self), spec.size, spec.size, spec.channels
         return torch.empty(shape, dtype=spec.dtype, device="meta")
 
-    def _blocks(self, spec: InputSpec, progress: bool) -> Generator[np.ndarray, None, None]:
+    def _blocks(self, spec: InputSpec, progress: Progress) -> Generator[np.ndarray, None, None]:
         remarks = Remarks(spec, self._reading.tile)
         with progress_bar("Decoding", len(self), progress) as advance:
             for block in self._source.blocks(self._indices, spec, remarks):
                 yield block
                 advance(len(block))
         remarks.warn(len(self))
+
+
+@contextmanager
+def naming_all(spec: InputSpec, *later: ImageSet) -> Iterator[None]:
+    """If the block meets unreadable images, its error also names those of the `later` sets."""
+    try:
+        yield
+    except UnreadableImages as error:
+        causes = error.causes
+        for images in later:
+            causes |= images._source.named_faults(images._indices, spec)
+        raise UnreadableImages(causes) from error.__cause__
 
 
 def _key(spec: InputSpec) -> Hashable:

@@ -1,59 +1,93 @@
-"""Labels from a user's CSV file. docs/images.md has its rules."""
+"""Labels from a user's CSV files. docs/images.md has their rules."""
 
 import csv
 import io
-import os
 import re
 import unicodedata
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path
+from typing import NamedTuple
 
-from dnc_ext.data.cells import from_cell, spelled
+from dnc_ext.data.cells import from_cell
+from dnc_ext.data.class_names import lists_among, merged
+from dnc_ext.data.finder import Finder
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.listing import Entry, ListedSource
-from dnc_ext.errors import DncWarning, InputError, first_line
+from dnc_ext.errors import DncWarning, InputError, first_line, listed
 
-# The titles of the two columns, in lower case and without what is not a letter.
-COLUMNS = {
-    "file": {"file", "filename", "filepath", "path", "image", "imagename", "imagepath", "imageid"},
-    "class": {"class", "classname", "label", "category"},
+# Each column's titles, in lower case and without what is not a letter. One of a later group counts
+# only where there is none of an earlier one: beside "filename", "id" is a row's number.
+TITLES = {
+    "file": [
+        "file",
+        "filename filepath path image imagename imagepath imageid",
+        "img imgname imgpath imgid imagefile imagefilename imageindex fname files images photo",
+        "id",
+    ],
+    "class": ["class", "classname label category", "labels classes labelname target"],
 }
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # a title or notes may come first
-NO_CLASS = {"na", "n/a", "#n/a", "nan", "null"}
 MAX_BYTES = 256 * 2**20
+UNSEEN = "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060"  # which copying from a page brings along
 
 
-def read_labels(folder: FolderSource, table: Path) -> ListedSource:
-    """The images of `folder` to which the table gives a class."""
-    finder = _Finder(folder, table)
-    labels: dict[int, tuple[str, int]] = {}  # an image's class, and the line that gives it
-    for line, name, label in _rows(table):
-        where = f"line {line} of {table}"
-        index = finder.index(name, where)
-        earlier, earlier_line = labels.setdefault(index, (label, line))
-        if earlier != label:
+class Row(NamedTuple):
+    table: Path
+    line: int
+    file: str
+    label: str
+
+    @property
+    def where(self) -> str:
+        return f"line {self.line} of {self.table}"
+
+
+def read_labels(
+    folder: FolderSource,
+    tables: Sequence[Path],
+    file_column: str | None = None,
+    class_column: str | None = None,
+) -> ListedSource:
+    """The images of `folder` to which the tables give a class."""
+    given = {"file": file_column, "class": class_column}
+    rows = [row for table in tables for row in _rows(table, given)]
+    if not rows:
+        raise InputError(f"{tables[0]} gives no image a class; fill in its class column")
+    if lists := lists_among(row.label for row in rows):
+        first, *others = (row for row in rows if row.label in lists)
+        also = f", here and in {len(others):,} more" if others else ""
+        raise InputError(
+            f"{first.where} gives '{first.file}' several classes, '{first.label}', but an image "
+            f"has one class; keep one, or empty the cell{also}"
+        )
+    names = listed(list(map(str, tables)))
+    classes, finder = merged((row.label for row in rows), names), Finder(folder)
+    firsts: dict[int, Row] = {}
+    for row in rows:
+        first = firsts.setdefault(finder.index(row.file, row.table, row.where), row)
+        if classes[first.label] != classes[row.label]:
+            other = f"line {first.line}" if first.table == row.table else first.where
             raise InputError(
-                f"{where} gives '{name}' the class '{label}', but line {earlier_line} '{earlier}'"
+                f"{row.where} gives '{row.file}' the class '{row.label}', "
+                f"but {other} '{first.label}'"
             )
-    if not labels:
-        raise InputError(f"{table} gives no image a class")
-    source = ListedSource(
-        Entry(folder.names[index], folder.path(index), label)
-        for index, (label, _) in labels.items()
+    if moved := [folder.names[index] for index in finder.moved]:
+        message = f"found {listed(moved)} by name alone, in other folders than {names} says"
+        warnings.warn(message, DncWarning, stacklevel=3)
+    return ListedSource(
+        Entry(folder.names[index], folder.path(index), classes[row.label])
+        for index, row in firsts.items()
     )
-    _warn_of_slips(source.classes, table)
-    return source
 
 
-def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
-    """The line, file and class of each row that has a class."""
+def _rows(table: Path, given: dict[str, str | None]) -> Iterator[Row]:
+    """Those that have a class."""
     text = _text(table)
-    delimiter, skipped, header = _header(text, table)
-    positions = [_column(header, column, table) for column in COLUMNS]
+    delimiter, skipped, header, positions = _header(text, table, given)
     reader = csv.reader(
         islice(io.StringIO(text, newline=""), skipped, None),
         delimiter=delimiter,
@@ -63,17 +97,19 @@ def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
     line = skipped + 1  # where the next row starts
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row] + [""] * len(header)
+            cells = [cell.strip().strip(UNSEEN).strip() for cell in row] + [""] * len(header)
             name, label = (from_cell(cells[position]) for position in positions)
             if any(cells[len(header) :]):
                 raise InputError(
-                    f"line {line} of {table} has more cells than the header; "
-                    f"put quotes around a name with {delimiter!r} in it"
+                    f"line {line} of {table} has more cells than the header; an image has one "
+                    f"class, and a name with {delimiter!r} in it needs quotes around it"
                 )
             if "\n" in label:
-                raise InputError(f"line {line} of {table} has a line break inside its class")
+                raise InputError(
+                    f"line {line} of {table} has a line break in its class; an image has one class"
+                )
             if label and _titles(row) != header:  # joined tables repeat it
-                yield line, name, unicodedata.normalize("NFC", " ".join(label.split()))
+                yield Row(table, line, name, unicodedata.normalize("NFC", " ".join(label.split())))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"cannot read line {line} of {table}: {error}") from error
@@ -92,80 +128,46 @@ def _text(table: Path) -> str:
         raise InputError(f"{table} is not UTF-8 text; save it as CSV UTF-8") from error
 
 
-def _header(text: str, table: Path) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line, and its titles."""
-    for number, line in enumerate(islice(io.StringIO(text, newline=""), HEADER_LINES), 1):
-        for delimiter in DELIMITERS:
-            try:
-                titles = _titles(next(csv.reader([line], delimiter=delimiter), []))
-            except csv.Error:  # longer than any header
-                continue
-            if all(known.intersection(titles) for known in COLUMNS.values()):
-                return delimiter, number, titles
-    raise InputError(f"{table} needs a header row with the columns 'file' and 'class'")
+def _header(
+    text: str, table: Path, given: dict[str, str | None]
+) -> tuple[str, int, list[str], list[int]]:
+    """The delimiter, the header's line, its titles, and where the file and the class are."""
+    lines = enumerate(islice(io.StringIO(text, newline=""), HEADER_LINES), 1)
+    likeliest, best = list[str](), (0, 0)
+    for (number, line), delimiter in product(lines, DELIMITERS):
+        with suppress(csv.Error):  # longer than any header
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            found = {name: _columns(_titles(cells), name, title) for name, title in given.items()}
+            if all(found.values()):
+                return delimiter, number, _titles(cells), _positions(found, table)
+            titled = [cell.strip() for cell in cells if cell.strip()]
+            if (score := (len(titled), sum(map(bool, found.values())))) > best:
+                likeliest, best = titled, score
+    wanted = " and ".join(f"'{title or name}'" for name, title in given.items())
+    titles = listed([f"'{title[:40]}'" for title in likeliest] or ["none"], 30)
+    raise InputError(
+        f"{table} needs a header row with the columns {wanted}, but its titles are {titles}; "
+        "--file-column and --class-column name others"
+    )
 
 
 def _titles(row: Iterable[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell).lower() for cell in row]
+    return [re.sub(r"[\W_]", "", unicodedata.normalize("NFC", cell)).lower() for cell in row]
 
 
-def _column(header: list[str], column: str, table: Path) -> int:
-    """The one with the very title, or else the only one with another that is known."""
-    known = {column} if column in header else COLUMNS[column]
-    found = [position for position, title in enumerate(header) if title in known]
-    if len(found) > 1:
-        raise InputError(
-            f"columns {found[0] + 1} and {found[1] + 1} of {table} could both be the {column}; "
-            f"give the right one alone the title '{column}'"
-        )
-    return found[0]
+def _columns(header: list[str], name: str, title: str | None) -> list[int]:
+    groups = [group.split() for group in TITLES[name]] if title is None else [_titles([title])]
+    found = ([i for i, own in enumerate(header) if own in group] for group in groups)
+    return next(filter(None, found), [])
 
 
-class _Finder:
-    """Finds an image by its path below the folder or from the table, else by its name, else by
-    either without the extension.
-    """
-
-    def __init__(self, folder: FolderSource, table: Path) -> None:
-        self._folder, self._table_folder = folder, os.path.abspath(table.parent)  # noqa: PTH100
-        self._root = os.path.abspath(folder.root)  # noqa: PTH100
-        self._ways: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(4)]
-        for index, name in enumerate(folder.names):
-            path = _key(name)
-            stem = path.removesuffix(Path(path).suffix)
-            keys = path, path.rpartition("/")[2], stem, stem.rpartition("/")[2]
-            for way, key in zip(self._ways, keys, strict=True):
-                way[key].append(index)
-
-    def index(self, name: str, where: str) -> int:
-        if not name:
-            raise InputError(f"{where} has a class, but no file")
-        key = _key(name)
-        found = next((way[key] for way in self._ways if key in way), None)
-        if found is None:
-            whole = Path(self._table_folder, key)
-            found = self._ways[0].get(os.path.relpath(whole, _key(self._root)))
-        if found is None:
-            raise InputError(f"{where} names '{name}', which is no image in {self._folder.root}")
-        if len(found) > 1:
-            first, second = (self._folder.names[index] for index in found[:2])
-            raise InputError(f"{where} names '{name}', which could be '{first}' or '{second}'")
-        return found[0]
-
-
-def _key(name: str) -> str:
-    """The same for a path as Windows, macOS and `dnc predict` write it."""
-    return os.path.normpath(unicodedata.normalize("NFC", spelled(name)).replace("\\", "/").strip())
-
-
-def _warn_of_slips(classes: list[str], table: Path) -> None:
-    seen: dict[str, str] = {}
-    for name in classes:
-        spelling = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if (other := seen.setdefault(spelling, name)) != name:
-            message = f"'{other}' and '{name}' in {table} count as two classes"
-        elif spelling in NO_CLASS:
-            message = f"'{name}' in {table} counts as a class; for none, leave the cell empty"
-        else:
-            continue
-        warnings.warn(message, DncWarning, stacklevel=4)
+def _positions(found: dict[str, list[int]], table: Path) -> list[int]:
+    for name, (first, *others) in found.items():
+        if others:
+            raise InputError(
+                f"columns {first + 1} and {others[0] + 1} of {table} could both be the {name}; "
+                f"give the right one a title of its own, and name it with --{name}-column"
+            )
+    if found["file"] == found["class"]:
+        raise InputError(f"one column of {table} cannot be both the file and the class")
+    return [positions[0] for positions in found.values()]

@@ -1,6 +1,7 @@
 """`load_images`: chooses the reader for what the user points at."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from dnc_ext.data.benchmarks import benchmark_named
@@ -9,25 +10,32 @@ from dnc_ext.data.image_set import Images, ImageSet, as_image_set
 from dnc_ext.data.label_table import read_labels
 from dnc_ext.data.reading import Numbers, Reading
 from dnc_ext.errors import InputError
+from dnc_ext.files import StrPath
 
 
 def load_images(
-    path: str | os.PathLike[str] | Images,
+    path: StrPath | Images,
     *,
-    labels: str | os.PathLike[str] | None = None,
+    labels: StrPath | Sequence[StrPath] | None = None,
+    file_column: str | None = None,
+    class_column: str | None = None,
     layout: str | None = None,
+    skip_bad: bool = False,
     bands: Numbers = None,
     rgb: Numbers = None,
     range: Numbers = None,
     window: Numbers = None,
 ) -> ImageSet:
-    """Finds a set of images. None is decoded yet.
+    """Finds a set of images. None is decoded yet, unless with `skip_bad`.
 
     Args:
         path: A folder, or one image. If each lies in `path/CLASS/`, those folders are the labels.
             Or a Dataset or other images, to give them bands or a range.
-        labels: A CSV file of file and class. The set then has the images that it labels.
+        labels: A CSV file of file and class, or several. The set has the images that they label.
+        file_column, class_column: Their titles, if they are unusual.
         layout: One of the benchmark's data sets, such as "chestx", as its publisher ships it.
+        skip_bad: Tries each image now, and leaves out those that cannot be read, with a warning.
+            The set's `skipped` has them.
         bands: Which to read, from 1, as (4, 3, 2); or "all".
         rgb: Those of them that are red, green and blue.
         range: Black and white, as (low, high) or one such pair for each band; or "image", to
@@ -44,16 +52,21 @@ def load_images(
         >>> unlabeled, labeled = load_images("tiles", bands="all", rgb=(4, 3, 2)).split(0.5)
     """
     reading = Reading.parsed(bands, rgb, range, window)
+    tables = [labels] if isinstance(labels, str | os.PathLike) else labels or []
+    if (file_column or class_column) and not tables:
+        raise InputError("--file-column and --class-column need --labels, the table")
     if not isinstance(path, str | os.PathLike):
-        if labels or layout:
+        if tables or layout:
             raise InputError("labels and layout need the path of a folder")
-        return as_image_set(path).read_by(reading)
-    root = Path(path).expanduser()
-    if layout is None:
-        folder = FolderSource(root)
-        source = folder if labels is None else read_labels(folder, Path(labels).expanduser())
-        return ImageSet(source, reading=reading)
-    if labels is not None:
+        images = as_image_set(path).read_by(reading)
+    elif layout is None:
+        folder = FolderSource(Path(path).expanduser())
+        paths = [Path(table).expanduser() for table in tables]
+        source = read_labels(folder, paths, file_column, class_column) if paths else folder
+        images = ImageSet(source, reading=reading)
+    elif tables:
         raise InputError(f"the layout {layout} brings its own labels")
-    benchmark = benchmark_named(layout)
-    return ImageSet(benchmark.source(root), last_fifth=benchmark.last_fifth, reading=reading)
+    else:
+        benchmark, root = benchmark_named(layout), Path(path).expanduser()
+        images = ImageSet(benchmark.source(root), last_fifth=benchmark.last_fifth, reading=reading)
+    return images.readable() if skip_bad else images

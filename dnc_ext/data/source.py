@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,12 +19,16 @@ from dnc_ext.data.decode import read_file
 from dnc_ext.data.decode.raster import MAX_PIXELS, Raster, Request
 from dnc_ext.data.decode.rendering import render
 from dnc_ext.data.remarks import Remarks
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, UnreadableImages, first_line
 from dnc_ext.models import InputSpec
 
 MAX_IMAGES = 1_500_000  # room for ImageNet
 BLOCK_IMAGES, BLOCK_PIXELS = 16, 2**20  # the most that a thread takes at a time
 BLOCKS_AHEAD = 4  # for each thread
+TRIAL_SIZE = 8  # at which a JPEG decodes fastest
+MOST_NAMED = 1000  # past so many bad images the cause is a common one, and the search ends
+
+Result = TypeVar("Result")
 
 
 class Source(ABC):
@@ -56,7 +63,7 @@ class Source(ABC):
         except Exception as error:  # each decoder has its own types for a damaged file
             if path := self.path(index):
                 raise InputError(f"cannot read the image {path}: {first_line(error)}") from error
-            what = f"item {self.names[index].lstrip('0') or 0} of the Dataset"
+            what = f"{self.where(index)} of the Dataset"
             raise InputError(f"cannot use {what}: {first_line(error)}") from error
 
     def read(self, index: int, spec: InputSpec, remarks: Remarks | None = None) -> np.ndarray:
@@ -72,21 +79,55 @@ class Source(ABC):
     def blocks(
         self, indices: Sequence[int], spec: InputSpec, remarks: Remarks
     ) -> Iterator[np.ndarray]:
-        """A few images at a time, never far ahead of the reader.
+        """A few images at a time, in order, never far ahead of the reader.
 
-        They come in order, so the same bad file is named each time.
+        After a bad image the rest are only tried, so that the error names them all.
         """
 
         def stacked(block: Sequence[int]) -> np.ndarray:
             return np.stack([self.read(index, spec, remarks) for index in block])
 
-        count = max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
+        done, count = 0, max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
+        try:
+            for block in self._in_threads(stacked, indices, count):
+                yield block
+                done += len(block)
+        except InputError as error:
+            if causes := self.named_faults(indices[done:], spec):
+                raise UnreadableImages(causes) from error.__cause__
+            raise
+
+    def faults(self, indices: Sequence[int], spec: InputSpec) -> Iterator[str | None]:
+        """For each image in turn, why it cannot be read, or None."""
+        small = replace(spec, size=TRIAL_SIZE)
+
+        def fault(index: int) -> str | None:
+            try:
+                self.read(index, small)
+            except InputError as error:
+                return str(error)
+            return None
+
+        blocks = self._in_threads(lambda block: list(map(fault, block)), indices, BLOCK_IMAGES)
+        return chain.from_iterable(blocks)
+
+    def named_faults(self, indices: Sequence[int], spec: InputSpec) -> dict[str, str]:
+        """The first `MOST_NAMED`, by path."""
+        pairs = zip(indices, self.faults(indices, spec), strict=True)
+        return dict(islice(((self.where(i), why) for i, why in pairs if why), MOST_NAMED))
+
+    def where(self, index: int) -> str:
+        return str(self.path(index) or f"item {self.names[index].lstrip('0') or 0}")
+
+    def _in_threads(
+        self, work: Callable[[Sequence[int]], Result], indices: Sequence[int], count: int
+    ) -> Iterator[Result]:
         threads = min(torch.get_num_threads(), self.max_threads)
         pool = ThreadPoolExecutor(threads)
-        pending: deque[Future[np.ndarray]] = deque()
+        pending: deque[Future[Result]] = deque()
         try:
             for start in range(0, len(indices), count):
-                pending.append(pool.submit(stacked, indices[start : start + count]))
+                pending.append(pool.submit(work, indices[start : start + count]))
                 if len(pending) > BLOCKS_AHEAD * threads:
                     yield pending.popleft().result()
             while pending:

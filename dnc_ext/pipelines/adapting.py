@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dnc_ext import distributed, models
 from dnc_ext.adapt import check_method, prepare, save_adapter
 from dnc_ext.data import ImageSet, load_images
+from dnc_ext.data.image_set import naming_all
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv import check_algorithm
@@ -39,7 +40,8 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
         if len(images := load_images(str(job.data), **job.given(Bands))) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
         model = models.load_backbone(job.model, job.weights).to(device)
-        result, _ = adapt(job, model, images, source_images(job), job.checkpoint, job.algorithm)
+        source, where = source_images(job), job.checkpoint
+        result, _ = adapt(job, model, images, source, where, job.algorithm, skip_bad=job.skip_bad)
         if not distributed.leads():
             return None
     with outputs.writing():
@@ -60,7 +62,10 @@ def check_names(job: Adapting, algorithm: str) -> None:
 
 
 def source_images(job: Adapt) -> ImageSet | None:
-    return load_images(job.source).at_most(job.source_per_class) if job.source else None
+    if not job.source:
+        return None
+    source = load_images(job.source).at_most(job.source_per_class)
+    return source.readable() if job.skip_bad else source
 
 
 def adapt(
@@ -72,9 +77,11 @@ def adapt(
     algorithm: str,
     needed_later: ImageSet | None = None,
     progress: bool = True,
+    skip_bad: bool = False,
 ) -> Adaptation:
     """Prepares and conforms `model` in place. Any bad file among the images that train, or are
-    `needed_later`, is refused before the first long stage. No other image is decoded.
+    `needed_later`, is refused before the first long stage, or with `skip_bad` left out of the
+    training. No other image is decoded.
     """
     device, spec = models.device_of(model), unlabeled.input_spec(model, job.size, widen=True)
     check_size(model, spec.size)
@@ -86,16 +93,20 @@ def adapt(
     with timed(seconds, "decode"):
         bank.require_room(spec)
         # On every rank, so that none waits for another long enough to time out.
+        if skip_bad:
+            bank = bank.readable(spec, progress=progress and distributed.leads())
         for part in filter(None, (needed_later, bank, source)):
             own = part.input_spec(model, spec.size) if part is source else spec
-            part.store(own, progress=progress and distributed.leads())
+            with naming_all(spec, *[bank] * (part is needed_later)):
+                part.store(own, progress=progress and distributed.leads())
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
         division = prepare(model, algorithm=algorithm, **job.given(Preparing))
     source_atoms = atoms_of(model)
-    share = "" if len(bank) == len(unlabeled) else f"a random {len(bank):,} of "
+    count = len(unlabeled) - len(bank.skipped)
+    share = "" if len(bank) == count else f"a random {len(bank):,} of "
     log.info(
-        f"Adapting {division.trainable:,} values of {job.model} on {share}{len(unlabeled):,} "
+        f"Adapting {division.trainable:,} values of {job.model} on {share}{count:,} "
         f"unlabeled images, at size {spec.size}, on {device}"
     )
     if spec.bands or spec.range:
@@ -115,7 +126,8 @@ def adapt(
             if isinstance(layer, AtomConv2d) and layer.plan
         },
         "seconds": seconds,
-        "images": {"unlabeled": len(unlabeled)},
+        "images": {"unlabeled": count},
+        "skipped": list(bank.skipped),
         "division": asdict(division),
         "training": training,
     }

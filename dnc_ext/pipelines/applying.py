@@ -19,7 +19,7 @@ from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.prediction import predict, require_finite, support_classes
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import ready_model, result_of
-from dnc_ext.settings import Bands
+from dnc_ext.settings import Bands, Labeled
 from dnc_ext.settings.everyday import Embed, Predict
 
 FEATURES_FORMAT = 1
@@ -32,7 +32,7 @@ def run_predicting(job: Predict) -> dict[str, Any]:
     """Writes the CSV file too, if the job names one."""
     outputs, bands = Outputs(job), job.given(Bands)
     support, images = (
-        load_support(job.support, job.labels, **bands),
+        load_support(job.support, **job.given(Labeled, Bands)),
         load_images(job.images, **bands),
     )
     model, (classes, _) = ready_model(job), support_classes(support)
@@ -83,12 +83,13 @@ def run_embedding(job: Embed) -> dict[str, Any]:
     return result_of(job, model) | {"images": len(features), "width": features.shape[1]}
 
 
-def load_support(folder: Path, labels: Path | None, **bands: Any) -> ImageSet:
-    support = load_images(folder, labels=labels, **bands)
-    classes, _ = support_classes(support)  # refuses it before a model is loaded
-    if not labels:
+def load_support(folder: Path, **options: Any) -> ImageSet:
+    """The options are those of `load_images`."""
+    support = load_images(folder, **options)
+    support_classes(support)  # refuses it before a model is loaded
+    if not options.get("labels"):
         folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
-        for name in sorted(folders.difference(classes)):
+        for name in sorted(folders - {name.partition("/")[0] for name in support.names}):
             if not is_left_out(name):
                 message = f"{folder / name} has no images, so no image will get that class"
                 warnings.warn(message, DncWarning, stacklevel=2)

@@ -17,7 +17,7 @@ from dnc_ext.pipelines.episodes import compared, described, fitting_episodes, sc
 from dnc_ext.pipelines.outputs import Outputs, write_result
 from dnc_ext.pipelines.stages import joined, timed
 from dnc_ext.report import report_page
-from dnc_ext.settings import Bands
+from dnc_ext.settings import Bands, Labeled, Published, Tolerant
 from dnc_ext.settings.research import Run
 
 # A digit that is cut in half, or mirrored, is another.
@@ -37,7 +37,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
     check_names(job, job.algorithm)
     with joined(job.device) as device:
         if job.data:
-            images = load_images(job.data, labels=job.labels, layout=job.layout, **job.given(Bands))
+            images = load_images(job.data, **job.given(Labeled, Published, Bands, Tolerant))
         else:
             images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
         unlabeled, labeled = split_images(images, job.unlabeled)
@@ -64,6 +64,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         scores = [score(features, episodes, job.classifier) for features in (before, after)]
     result |= compared(source=scores[0], adapted=scores[1])
     result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
+    result["skipped"] = list(images.skipped)
     result["evaluation"] = {"classifier": job.classifier} | described(episodes)
     adapter_file, result_file, report_file = job.files
     with outputs.writing():

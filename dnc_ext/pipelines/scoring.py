@@ -21,7 +21,7 @@ from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.inference.embedding import embed, map_shape
 from dnc_ext.pipelines.episodes import QUERIES, compared, described, draw_episodes, score, summaries
 from dnc_ext.pipelines.stages import load_source, ready_model, result_of
-from dnc_ext.settings import Adapted, Bands
+from dnc_ext.settings import Adapted, Bands, Labeled, Published
 from dnc_ext.settings.research import Episodic, Eval, Splitting
 
 HEAD_PROTOCOL = {"episodes": 10_000, "queries": 16}
@@ -61,6 +61,7 @@ def run_scoring(job: Eval) -> dict[str, Any]:
         both = compared(source=scores(source), adapted=after)
         result |= {"source": both["accuracy"]["source"], "gain": both["gain"]}
     counted = {"labeled": len(images), "classes": images.classes}
+    result["skipped"] = list(images.skipped)
     return result | {"images": counted, "evaluation": described(episodes)}
 
 
@@ -81,6 +82,8 @@ def load_subject(job: Episodic, adapter: Path | None = None) -> Subject:
     source = load_source(whole) if adapter else None
     model = ready_model(whole, copy.deepcopy(source))
     images = images.like(images, model)
+    if job.skip_bad:
+        images = images.readable(images.input_spec(model))
     if source is not None:
         spec = models.input_spec_of(model).rgb()
         models.record_input_spec(source.to(models.device_of(model)), spec)
@@ -95,7 +98,7 @@ def load_subject(job: Episodic, adapter: Path | None = None) -> Subject:
 
 def _images(job: Episodic, seen: Sequence[str]) -> ImageSet:
     if job.labels:
-        images = load_images(job.data, labels=job.labels, layout=job.layout)
+        images = load_images(job.data, **job.given(Labeled, Published))
         if known := set(seen).intersection(images.classes):
             log.info(f"note: the head has seen {len(known)} of these classes, which --labels keeps")
         return images

@@ -1,15 +1,19 @@
 """`conform`: checks its arguments, and trains with one of the recipes for unlabeled images."""
 
+import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from dnc_ext import distributed
 from dnc_ext.adapt.bands import taking
-from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.errors import InputError
+from dnc_ext.data import Images, ImageSet, PixelStore, as_image_set
+from dnc_ext.data.screening import Screened, only, screen
+from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.files import StrPath
-from dnc_ext.models import unwrapped
+from dnc_ext.models import InputSpec, unwrapped
 from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.byol import BYOL
@@ -64,7 +68,7 @@ def conform(
 
     Args:
         model: Maps images (N, C, size, size) to features (N, d) or (N, d, h, w). See `prepare`.
-        images: At least two. No label of theirs is read.
+        images: At least two. No label of theirs is read. Blank ones and copies are left out.
         steps, batch_size, learning_rate: Default to the recipe's, and `size` to the model's.
         recipe: "neighbors", "simclr", "byol", "startup" or "dynamic-distillation".
         seed: Of every draw. The same call gives the same weights.
@@ -106,9 +110,16 @@ def conform(
     spec = images.input_spec(model, size, widen=True)
     between(3).require("size", spec.size)
     source = _checked_source(recipe, source, source_classifier)
-    batch_size = min(batch_size or kind.batch_size, len(images))
+    theirs = source.input_spec(model, size) if source else spec  # which keeps its own range
+    if theirs.channels != spec.channels:
+        raise InputError(f"the recipe {recipe} takes three bands, as in --bands 4,3,2")
+    progress, earlier = distributed.leads() and progress, earlier_findings(checkpoint)
+    pixels = images.store(spec, progress=progress)
+    screened = _screened(pixels, checkpoint, earlier)
+    pixels = only(pixels, screened.kept)
+    batch_size = min(batch_size or kind.batch_size, len(pixels))
     min_crop = min_crop or kind.augmentation.min_crop
-    epoch = source if source and kind.epochs_of_source else images
+    epoch = source if source and kind.epochs_of_source else pixels
     settings = Settings(
         steps=steps or kind.default_steps(len(epoch), batch_size),
         batch_size=batch_size,
@@ -119,29 +130,46 @@ def conform(
         steps_given=steps is not None,
         protocol=protocol,
         far=far,
-        earlier=earlier_findings(checkpoint),
+        earlier=earlier,
     )
-    theirs = source.input_spec(model, size) if source else spec  # which keeps its own range
-    if theirs.channels != spec.channels:
-        raise InputError(f"the recipe {recipe} takes three bands, as in --bands 4,3,2")
-    pixels, extra = images.store(spec, progress=progress), []
     with taking(model, spec):
         student = Student(model, pixels, spec, precision)
-        if source:
-            store = source.store(theirs, progress=progress)
-            views, labels = (
-                Views(store, spec, student.device, student.dtype),
-                source.require_labels(),
-            )
-            extra.append(Source(views, labels, len(source.classes), source_classifier))
+        extra = [_source(source, student, theirs, source_classifier, progress)] if source else []
         with student.modes(live_statistics=False):
             chosen = kind(student, settings, *extra)
+        chosen.findings.update(screened.counts())
+        chosen.notes[:0] = screened.notes()
         return train(recipe, chosen, checkpoint=checkpoint, capture=capture, on_step=on_step)
 
 
 def needs_source(recipe: str) -> bool:
     """Whether the recipe also trains on labeled source images."""
     return issubclass(_kind(recipe), SourceRecipe)
+
+
+def _source(
+    images: ImageSet,
+    student: Student,
+    spec: InputSpec,
+    classifier: nn.Linear | None,
+    progress: Progress,
+) -> Source:
+    pixels = images.store(spec, progress=progress)
+    views = Views(pixels, student.spec, student.device, student.dtype)
+    return Source(views, images.require_labels(), len(images.classes), classifier)
+
+
+def _screened(
+    pixels: PixelStore, checkpoint: StrPath | None, earlier: dict[str, float]
+) -> Screened:
+    found = screen(pixels)
+    # A checkpoint of version 0.1 has no counts, and trained on every image.
+    resumes = checkpoint is not None and Path(checkpoint).expanduser().exists()
+    keeps_all = distributed.shared(resumes and not found.counts().keys() & earlier.keys())
+    if len(found.kept) < 2:
+        message = "all or all but one of the images are blank or the same; training on them anyway"
+        warnings.warn(message, DncWarning, stacklevel=3)
+    return Screened(list(range(len(pixels))), [], {}) if keeps_all or len(found.kept) < 2 else found
 
 
 def _kind(recipe: str) -> type[Recipe]:

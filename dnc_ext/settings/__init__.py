@@ -114,9 +114,26 @@ class Sized(Settings):
 
 
 class Labeled(Settings):
-    labels: Path | None = flag(
-        None, "A table of file and class, in place of class folders.", metavar="CSV"
+    """The arguments of `load_images` that say where the labels are."""
+
+    labels: tuple[Path, ...] = flag(
+        (), "A table of file and class, in place of class folders. Repeat for more.", metavar="CSV"
     )
+    file_column: str | None = flag(None, "The title of the table's files.", metavar="TITLE")
+    class_column: str | None = flag(None, "The title of its classes.", metavar="TITLE")
+
+    def __post_init__(self) -> None:
+        if (self.file_column or self.class_column) and not self.labels:
+            raise InputError("--file-column and --class-column need --labels, the table")
+        super().__post_init__()
+
+    def result(self, **resolved: Any) -> dict[str, Any]:
+        tables = self.labels  # a list only if there are several, as readers of format 1 expect
+        return super().result(labels=tables[0] if len(tables) == 1 else tables or None, **resolved)
+
+
+class Tolerant(Settings):
+    skip_bad: bool = flag(False, "Go on without the images that cannot be read, and list them.")
 
 
 class Bands(Settings):

@@ -11,6 +11,7 @@ from dnc_ext.settings import (
     Embedding,
     Kernels,
     Labeled,
+    Tolerant,
     argument,
     flag,
     required,
@@ -19,7 +20,7 @@ from dnc_ext.settings import (
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 
 
-class Adapt(Bands, Adapting, Kernels):
+class Adapt(Tolerant, Bands, Adapting, Kernels):
     suffixes: ClassVar[tuple[str, ...]] = (".safetensors",)
 
     data: Path | None = argument("Any tree of images.", metavar="IMAGES")

@@ -23,6 +23,7 @@ from dnc_ext.settings import (
     Rule,
     Settings,
     Sized,
+    Tolerant,
     argument,
     between,
     flag,
@@ -79,7 +80,7 @@ class Run(Labeled, Published, Splitting, Adapt):
         return self.out / "checkpoint.safetensors"
 
 
-class Episodic(Labeled, Published, Sized, Backbone, OnDevice):
+class Episodic(Labeled, Tolerant, Published, Sized, Backbone, OnDevice):
     data: Path = argument(CLASS_FOLDERS)
     head: str | None = flag(None, "A file from meta-train; or an untrained head, such as frn.")
     all_classes: bool = flag(False, "Keep the classes that a head was trained on.")
