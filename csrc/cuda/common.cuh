@@ -57,7 +57,7 @@ inline int device_attribute(const Arguments& args, cudaDeviceAttr attribute) {
 inline int multiprocessors(const Arguments& args) {
   return device_attribute(args, cudaDevAttrMultiProcessorCount);
 }
-// The most that one block can have: 99 KB on the smallest cards we support.
+// The most that one block can have: 64 KB on a 7.5 card, and 99 KB or more on later ones.
 inline size_t max_shared_bytes(const Arguments& args) {
   return device_attribute(args, cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
@@ -69,8 +69,11 @@ struct Grid {
   Grid(dim3 grid) : Grid(grid.x, grid.y, grid.z) {}
 };
 
+// kEarly hides a launch behind the kernel before it: see ptx::let_next_kernel_start.
+enum class Start { kInOrder, kEarly };
+
 // Runs kernel(params...) on the caller's device and stream. An empty grid launches nothing.
-template <class... Expected, class... Params>
+template <Start kStart = Start::kInOrder, class... Expected, class... Params>
 void launch(void (*kernel)(Expected...), Grid grid, dim3 block, size_t shared_bytes,
             const Arguments& args, const Params&... params) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
@@ -88,6 +91,11 @@ void launch(void (*kernel)(Expected...), Grid grid, dim3 block, size_t shared_by
   config.blockDim = block;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(args.stream);
+  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs =
+      kStart == Start::kEarly && device_attribute(args, cudaDevAttrComputeCapabilityMajor) >= 9;
   check(cudaLaunchKernelEx(&config, kernel, params...));
 }
 

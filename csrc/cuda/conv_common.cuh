@@ -106,6 +106,7 @@ __host__ __device__ int64_t packed_units(const Packing& packing) {
 
 template <class T, class Packing>
 __global__ void pack_weights(Packing packing, bool tf32, Unit<T>* packed) {
+  ptx::let_next_kernel_start();
   const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= packed_units(packing)) return;
   // Neighbouring threads take the items of 8 neighbouring channels, which are close in A.
@@ -171,6 +172,7 @@ __device__ __forceinline__ LaneSum warp_sum_each(const float (&values)[N], int f
 
 // total[i] = Σ partials[row][i], one block for each i.
 static __global__ void sum_rows(const float* partials, int64_t rows, float* total) {
+  ptx::wait_for_previous_kernel();
   float sum = 0;
   for (int64_t row = threadIdx.x; row < rows; row += blockDim.x) {
     sum += partials[row * gridDim.x + blockIdx.x];
@@ -196,7 +198,8 @@ struct Partials {
   void sum_into(float* grad_atoms, const Arguments& args) const {
     const int warps = rows > 128 ? 8 : 1;
     if (grad_atoms)
-      launch(sum_rows, width, warps * kWarp, warps * sizeof(float), args, data, rows, grad_atoms);
+      launch<Start::kEarly>(sum_rows, width, warps * kWarp, warps * sizeof(float), args, data, rows,
+                            grad_atoms);
   }
 };
 

@@ -273,6 +273,7 @@ struct BackwardStrip {
 template <class T, int K, int S, bool kBackward>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<K, S>)
     depthwise(const __grid_constant__ Params<T> p) {
+  ptx::let_next_kernel_start();
   const auto for_each_strip = [&](auto visit) {
     const int count = p.pass.shape.batch * p.strips;
     for (int i = blockIdx.y * kWarps + warp_index(); i < count; i += gridDim.y * kWarps)

@@ -16,7 +16,7 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kRows = kThreads;  // source pixels in one product: two 16-row tiles for each warp
 constexpr int kChannels = 8, kAtoms = 9;  // its columns
 constexpr int kStageUnits = 4;            // its depth at a time: two mma steps
-constexpr int kTileSide = 28, kTilePixels = kTileSide * kTileSide;  // fits 99 KB in float32
+constexpr int kTileSide = 28, kTilePixels = kTileSide * kTileSide;  // at most
 
 struct Range {
   int begin, size;
@@ -112,7 +112,7 @@ template <class T>
 struct Params {
   Packing<T> packing;
   Axis y, x;
-  int images;  // in a tile
+  int images, pixels;  // in a tile; the room for them
   int tasks;
   const Unit<T>* packed;
   Partials partials;
@@ -136,10 +136,15 @@ struct Shared {
   } stages[2];
   int64_t offsets[kRows];  // of each row's pixel in the source, or −1
   int4 positions[kRows];   // its x and y by Axis::position; z is its image in the tile, or −1
-  float sums[kTilePixels][kChannels];
-  Unit<T> x[kTilePixels * kChannels / kUnit<T>];
   float warp_sums[2][kWarps][kAtoms];
   Task task;
+
+  // The tile follows, in a size that suits the card: 8 sums for each pixel, then its 8 values of x.
+  static constexpr int kPixelBytes = kChannels * (sizeof(float) + sizeof(T));
+  __device__ float* sums() { return reinterpret_cast<float*>(this + 1); }
+  __device__ Unit<T>* x(int pixels) {
+    return reinterpret_cast<Unit<T>*>(sums() + pixels * kChannels);
+  }
 };
 
 // Rows are 64 bytes, so this spreads the same unit of 8 rows over all the banks.
@@ -278,7 +283,7 @@ __device__ __forceinline__ void apply_atoms(const Params<T>& p, Shared<T>& share
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         if (pairs[r] < 0) continue;
-        float2& slot = reinterpret_cast<float2*>(shared.sums)[pairs[r]];
+        float2& slot = reinterpret_cast<float2*>(shared.sums())[pairs[r]];
         float2 sum = slot;
 #pragma unroll
         for (int k = 0; k < kAtoms; ++k) {
@@ -293,7 +298,7 @@ __device__ __forceinline__ void apply_atoms(const Params<T>& p, Shared<T>& share
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         if (pairs[r] < 0) continue;
-        const Vector<T, 2> x = reinterpret_cast<const Vector<T, 2>*>(shared.x)[pairs[r]];
+        const Vector<T, 2> x = reinterpret_cast<const Vector<T, 2>*>(shared.x(p.pixels))[pairs[r]];
 #pragma unroll
         for (int k = 0; k < kAtoms; ++k) {
           sums[k] += to_float(x[0]) * g[r / 2][k][r % 2 * 2];
@@ -329,12 +334,12 @@ __device__ __forceinline__ void begin_task(const Params<T>& p, Shared<T>& shared
   __syncthreads();
   for_each_unit(p, shared.task, [&](int index, int64_t offset, int channel) {
     const int count = pass.target_channels - channel;
-    float* sums = &shared.sums[0][0] + index * kUnit<T>;
+    float* sums = shared.sums() + index * kUnit<T>;
 #pragma unroll
     for (int i = 0; i < kUnit<T>; ++i)
       sums[i] = pass.bias && i < count ? __ldg(pass.bias + channel + i) : 0;
     if (pass.grad_atoms)
-      fetch(shared.x[index], pass.x, offset, count, pass.target_channels % kUnit<T> == 0);
+      fetch(shared.x(p.pixels)[index], pass.x, offset, count, pass.target_channels % kUnit<T> == 0);
   });
 }
 
@@ -354,10 +359,10 @@ __device__ __forceinline__ void locate_rows(const Params<T>& p, Shared<T>& share
 }
 
 template <class T>
-__device__ __forceinline__ void store_tile(const Params<T>& p, const Shared<T>& shared) {
+__device__ __forceinline__ void store_tile(const Params<T>& p, Shared<T>& shared) {
   const Pass<T>& pass = p.packing.pass;
   for_each_unit(p, shared.task, [&](int index, int64_t offset, int channel) {
-    const float* sums = &shared.sums[0][0] + index * kUnit<T>;
+    const float* sums = shared.sums() + index * kUnit<T>;
     const int count = min(pass.target_channels - channel, kUnit<T>);
     if (pass.target_channels % kUnit<T> == 0 && count > 0) {
       Unit<T> values;
@@ -370,7 +375,7 @@ __device__ __forceinline__ void store_tile(const Params<T>& p, const Shared<T>& 
   });
 }
 
-// Float32 needs too much shared memory for a second block on most cards.
+// Float32 needs too many registers for a second block.
 template <class T>
 constexpr int kBlocksPerMultiprocessor = sizeof(T) == 2 ? 2 : 1;
 
@@ -406,25 +411,33 @@ void run(const Arguments& args) {
   Axis x(pass.backward, s.in_w, s.out_w, s.kernel_w, s.stride_w, s.pad_w, s.dilation_w);
   const int64_t source_pixels = int64_t(y.source_size) * x.source_size;
   require(source_pixels < 1 << 30, "the feature map is too large");
+  // A second block on each multiprocessor, if that leaves each of them half a tile or more. The
+  // driver keeps 1 KB for a block.
+  const auto room = [&](int blocks) {
+    const int bytes = (max_shared_bytes(args) + 1024) / blocks - 1024;
+    return std::min((bytes - int(sizeof(Shared<T>))) / Shared<T>::kPixelBytes, kTilePixels);
+  };
+  const int resident =
+      room(kBlocksPerMultiprocessor<T>) >= kTilePixels / 2 ? kBlocksPerMultiprocessor<T> : 1;
+  const int pixels = room(resident);
   x.split(kTileSide);
-  y.split(kTilePixels / x.tile);
+  y.split(pixels / x.tile);
   // Small maps share a tile, to fill the product's rows.
-  const int images = std::clamp<int>(kRows / source_pixels, 1, kTilePixels / (y.tile * x.tile));
+  const int images = std::clamp<int>(kRows / source_pixels, 1, pixels / (y.tile * x.tile));
 
   const Packing<T> packing(pass);
   const int64_t tasks =
       ceil_div(s.batch, images) * y.tiles * x.tiles * (packing.targets / kChannels);
   require(tasks < 1 << 30, "the input is too large");
-  const int64_t blocks =
-      std::min<int64_t>(tasks, kBlocksPerMultiprocessor<T> * multiprocessors(args));
+  const int64_t blocks = std::min<int64_t>(tasks, resident * multiprocessors(args));
   Workspace workspace(args);
   auto* packed = workspace.take<Unit<T>>(packed_units(packing));
   const Partials partials(pass, blocks, workspace);
   if (!workspace.ready()) return;
 
   pack<T>(args, packing, packed, std::is_same_v<T, float> && !kSplit);
-  launch(fused<T, kSplit>, blocks, kThreads, sizeof(Shared<T>), args,
-         Params<T>{packing, y, x, images, int(tasks), packed, partials});
+  launch(fused<T, kSplit>, blocks, kThreads, sizeof(Shared<T>) + pixels * Shared<T>::kPixelBytes,
+         args, Params<T>{packing, y, x, images, pixels, int(tasks), packed, partials});
   partials.sum_into(pass.grad_atoms, args);
 }
 

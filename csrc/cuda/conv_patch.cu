@@ -275,12 +275,13 @@ struct Patches {
   }
 
   __device__ __forceinline__ void produce(Ring weights) const {
+    ptx::wait_for_previous_kernel();
     for (int item = 0; item < packing.items; item += 2) {
       for (int group = 2 * blockIdx.y; group < 2 * blockIdx.y + 2; ++group) {
         const Unit<T>* first = packed + packing.place(group * kStreams, 0, item);
 #pragma unroll 1
         for (int slice = 0; slice < packing.slices(); ++slice)
-          weights.push(first + slice * kWeightUnits);
+          weights.push(first + slice * kWeightUnits, kWeightBytes);
       }
     }
   }

@@ -76,36 +76,80 @@ __device__ __forceinline__ void for_each_tap(int plane, int stride, Visit visit)
   }
 }
 
-// K as [64 targets][slice][tap] blocks of weights.
+constexpr int kBlockPairs = kBlockChannels * kBlockChannels;
+
+// What the two kernels read, in blocks of 64 channels that are padded with zeros. Either may be
+// null.
 template <class T>
-struct ComposedPacking {
+struct Weights {
   Pass<T> pass;
-  int targets, units, items = 9;
+  int target_blocks, source_blocks, slices;
+  // K as [64 targets][slice][tap] blocks of weights.
+  Unit<T>* composed;
+  // A as [64 inputs][64 outputs][atom][output / 8][input][output % 8]: the order in which the
+  // threads of `correlate` hold dK.
+  float* coefficients;
 
-  explicit ComposedPacking(const Pass<T>& pass)
+  Weights(const Pass<T>& pass, Workspace& workspace)
       : pass(pass),
-        targets(ceil_div(pass.target_channels, kBlockChannels) * kBlockChannels),
-        units(ceil_div(pass.source_channels, kSlice<T>) * kSliceUnits) {}
-
-  __host__ __device__ int slices() const { return units / kSliceUnits; }
-
-  __device__ auto values(int target, int first, int tap) const {
-    Floats<kUnit<T>> sums = {};
-    for (int atom = 0; atom < pass.shape.num_atoms; ++atom) {
-      const auto mix = pass.template mix<kUnit<T>>(target, first, atom);
-#pragma unroll
-      for (int i = 0; i < kUnit<T>; ++i) sums[i] += mix[i] * __ldg(pass.atoms + 9 * atom + tap);
-    }
-    return sums;
+        target_blocks(ceil_div(pass.target_channels, kBlockChannels)),
+        source_blocks(ceil_div(pass.source_channels, kBlockChannels)),
+        slices(ceil_div(pass.source_channels, kSlice<T>)) {
+    require(pairs() * std::max(pass.shape.num_atoms, 9) <= INT32_MAX,
+            "the layer has too many coefficients");
+    composed =
+        pass.target ? workspace.take<Unit<T>>(target_blocks * slices * 9 * kWeightUnits) : nullptr;
+    coefficients =
+        pass.grad_atoms ? workspace.take<float>(pairs() * pass.shape.num_atoms) : nullptr;
   }
 
-  // A thread's two rows are neighbouring channels, so that a warp stores whole 32-byte sectors.
-  __device__ int place(int target, int unit, int tap) const {
-    const int row = target % kBlockChannels / 16 * 16 + target % 2 * 8 + target % 16 / 2;
-    const int block = (target / kBlockChannels * slices() + unit / kSliceUnits) * 9 + tap;
-    return block * kWeightUnits + weight_place(row, unit % kSliceUnits);
+  int64_t pairs() const { return int64_t(target_blocks) * source_blocks * kBlockPairs; }
+
+  __device__ Unit<T>* block(int target_block, int slice, int tap) const {
+    return composed + ((target_block * slices + slice) * 9 + tap) * kWeightUnits;
   }
 };
+
+// A thread for each pair of channels. A warp has 8 sources of 4 targets, so that it reads and
+// writes whole sectors in either direction.
+template <class T>
+__global__ void __launch_bounds__(kWarpgroup) prepare(const __grid_constant__ Weights<T> w) {
+  ptx::let_next_kernel_start();
+  const Pass<T>& pass = w.pass;
+  const int m = pass.shape.num_atoms, index = blockIdx.x * kWarpgroup + threadIdx.x;
+  const int block = index / kBlockPairs, place = index % kBlockPairs;
+  const int target = block / w.source_blocks * kBlockChannels + place / 8 % kBlockChannels;
+  const int source = block % w.source_blocks * kBlockChannels + place / 512 * 8 + place % 8;
+  const bool exists = target < pass.target_channels && source < pass.source_channels;
+  const int n = pass.backward ? source : target, c = pass.backward ? target : source;
+  const float* mix = pass.coefficients + (n * pass.shape.in_channels + c) * m;
+
+  float taps[9] = {};
+  for (int first = 0; first < m; first += 9) {
+    float a[9];
+#pragma unroll
+    for (int k = 0; k < 9; ++k) a[k] = exists && first + k < m ? __ldg(mix + first + k) : 0;
+#pragma unroll
+    for (int k = 0; k < 9; ++k) {
+      const bool real = first + k < m;
+      if (real && w.coefficients)
+        w.coefficients[(block * m + first + k) * kBlockPairs + place] = a[k];
+#pragma unroll
+      for (int tap = 0; tap < 9; ++tap)
+        taps[tap] += a[k] * (real ? __ldg(pass.atoms + 9 * (first + k) + tap) : 0);
+    }
+  }
+  if (!w.composed || source >= w.slices * kSlice<T>) return;
+  // A consumer's two rows are neighbouring channels, so that a warp stores whole 32-byte sectors.
+  const int row = target % kBlockChannels / 16 * 16 + target % 2 * 8 + target % 16 / 2;
+  Unit<T>* unit = w.block(target / kBlockChannels, source / kSlice<T>, 0) +
+                  weight_place(row, source % kSlice<T> / kUnit<T>);
+#pragma unroll
+  for (int tap = 0; tap < 9; ++tap) {
+    const float value = sizeof(T) == 4 ? ptx::round_to_tf32(taps[tap]) : taps[tap];
+    unit[tap * kWeightUnits][source % kUnit<T>] = from_float<T>(value);
+  }
+}
 
 // Two consumer warpgroups take a tile each and share the weights. One more warp produces.
 template <class T>
@@ -116,29 +160,28 @@ struct Convolve {
   };
 
   CUtensorMap sources[4];
-  ComposedPacking<T> packing;
+  Weights<T> packed;
   Tiling tiling;
-  const Unit<T>* packed;
   int pixel_slots, weight_slots;
 
-  __device__ int stride() const { return packing.pass.shape.stride_h; }
+  __device__ int stride() const { return packed.pass.shape.stride_h; }
   // The ring then holds all of the block's weights, and is filled only once.
-  __device__ bool resident() const { return weight_slots == 9 * packing.slices(); }
+  __device__ bool resident() const { return weight_slots == 9 * packed.slices; }
 
   __device__ __forceinline__ void produce(Ring pixels, Ring weights) const {
     for (int tile = 2 * blockIdx.y; tile < tiling.count; tile += 2 * gridDim.y) {
       for (int plane = 0; plane < stride() * stride(); ++plane) {
-        for (int slice = 0; slice < packing.slices(); ++slice) {
+        for (int slice = 0; slice < packed.slices; ++slice) {
           for (int group = 0; group < 2; ++group) {
-            pixels.claim();
-            ptx::copy_box(pixels.buffer(), &sources[packing.pass.backward ? 0 : plane],
+            pixels.claim(pixels.bytes);
+            ptx::copy_box(pixels.buffer(), &sources[packed.pass.backward ? 0 : plane],
                           tiling.corner(tile + group, slice * kSlice<T>, 1), pixels.full());
             pixels.advance();
           }
           if (resident() && tile != 2 * blockIdx.y) continue;
+          ptx::wait_for_previous_kernel();
           for_each_tap(plane, stride(), [&](int a, int b) {
-            weights.push(packed + packing.place(blockIdx.x * kBlockChannels, slice * kSliceUnits,
-                                                3 * a + b));
+            weights.push(packed.block(blockIdx.x, slice, 3 * a + b), kWeightBytes);
           });
         }
       }
@@ -146,7 +189,7 @@ struct Convolve {
   }
 
   __device__ __forceinline__ void consume(Ring pixels, Ring weights, int group) const {
-    const bool backward = packing.pass.backward;
+    const bool backward = packed.pass.backward;
     // A wait tells phases apart only by parity, so each group also sees the other's slots fill.
     const auto skip = [&] {
       pixels.wait();
@@ -158,7 +201,7 @@ struct Convolve {
       if (resident()) weights.parity = 0;
       bool accumulate = false;
       for (int plane = 0; plane < stride() * stride(); ++plane) {
-        for (int slice = 0; slice < packing.slices(); ++slice) {
+        for (int slice = 0; slice < packed.slices; ++slice) {
           if (group == 1) skip();
           pixels.wait();
           bool pending = false;
@@ -191,7 +234,7 @@ struct Convolve {
 
   __device__ __forceinline__ void store(const float (&sums)[kTilePixels / 2], int tile, int plane,
                                         int spacing) const {
-    const Pass<T>& pass = packing.pass;
+    const Pass<T>& pass = packed.pass;
     const int height = pass.backward ? pass.shape.in_h : pass.shape.out_h;
     const int width = pass.backward ? pass.shape.in_w : pass.shape.out_w;
     const int channel = blockIdx.x * kBlockChannels + threadIdx.x % kWarpgroup / 4 * 2;
@@ -236,60 +279,40 @@ struct Convolve {
   }
 };
 
-// A in float32, as [64 inputs][64 outputs][atom][output / 8][input][output % 8]: the order in which
-// the threads of `correlate` hold dK.
-template <class T>
-struct CoefficientPacking {
-  Pass<T> pass;
-  int targets, units, items;
-
-  explicit CoefficientPacking(const Pass<T>& pass)
-      : pass(pass),
-        targets(ceil_div(pass.target_channels, kBlockChannels) * kBlockChannels),
-        units(ceil_div(pass.source_channels, kBlockChannels) * kBlockChannels / 4),
-        items(pass.shape.num_atoms) {}
-
-  __host__ __device__ int output_blocks() const { return units * 4 / kBlockChannels; }
-
-  __device__ auto values(int input, int first, int atom) const {
-    return pass.template mix<4>(input, first, atom);
-  }
-
-  __device__ int place(int input, int unit, int atom) const {
-    const int block = input / kBlockChannels * output_blocks() + unit / 16;
-    return (((block * items + atom) * 8 + unit % 16 / 2) * kBlockChannels +
-            input % kBlockChannels) *
-               2 +
-           unit % 2;
-  }
-};
-
 // A block has 64 inputs and 64 outputs. Warpgroup a sums the three taps of kernel row a.
 template <class T, int kStride>
 struct Correlate {
   static constexpr int kThreads = 3 * kWarpgroup + kWarp, kPlanes = kStride * kStride;
+  static constexpr int kAtomBytes = kBlockPairs * sizeof(float);
 
   CUtensorMap x[kPlanes], grad_y;
-  CoefficientPacking<T> packing;
+  Weights<T> packed;
   Tiling tiling;
-  const float2* packed;
   Partials partials;
   int slots;
 
   // A stage holds a tile of each plane of x, then the tile of dY with its halo.
   __host__ __device__ int stage_bytes() const { return kPlanes * kTileBytes + tiling.halo_bytes(); }
+  __device__ int stage_atoms() const { return stage_bytes() / kAtomBytes; }
 
   __device__ __forceinline__ void produce(Ring ring) const {
-    const int input = blockIdx.x / packing.output_blocks() * kBlockChannels;
-    const int output = blockIdx.x % packing.output_blocks() * kBlockChannels;
+    const int input = blockIdx.x / packed.source_blocks * kBlockChannels;
+    const int output = blockIdx.x % packed.source_blocks * kBlockChannels;
     for (int tile = blockIdx.y; tile < tiling.count; tile += gridDim.y, ring.advance()) {
-      ring.claim();
+      ring.claim(ring.bytes);
       for (int plane = 0; plane < kPlanes; ++plane) {
         ptx::copy_box(ring.buffer() + plane * kTileBytes, &x[plane], tiling.corner(tile, input, 0),
                       ring.full());
       }
       ptx::copy_box(ring.buffer() + kPlanes * kTileBytes, &grad_y, tiling.corner(tile, output, 1),
                     ring.full());
+    }
+    // A follows the last tile through the same ring.
+    ptx::wait_for_previous_kernel();
+    const int m = packed.pass.shape.num_atoms;
+    for (int first = 0; first < m; first += stage_atoms()) {
+      ring.push(packed.coefficients + (blockIdx.x * m + first) * kBlockPairs,
+                min(stage_atoms(), m - first) * kAtomBytes);
     }
   }
 
@@ -327,28 +350,34 @@ struct Correlate {
       ring.release();
     }
     ptx::wgmma_collect(sums);
-    contract(sums, a);
+    contract(sums, ring, a);
   }
 
-  __device__ __forceinline__ void contract(const float (&sums)[96], int a) const {
+  __device__ __forceinline__ void contract(const float (&sums)[96], Ring ring, int a) const {
     const int warp = threadIdx.x / kWarp % 4, lane = threadIdx.x % kWarp;
+    const int m = packed.pass.shape.num_atoms;
     float* row = partials.row((blockIdx.y * gridDim.x + blockIdx.x) * 4 + warp) + 3 * a;
-    constexpr int kPairs = kBlockChannels * kBlockChannels / 2;
-    const float2* pairs = packed + int64_t(blockIdx.x) * packing.items * kPairs + warp * 64 + lane;
 #pragma unroll 1
-    for (int atom = 0; atom < packing.items; ++atom, pairs += kPairs) {
-      float taps[3] = {};
+    for (int first = 0; first < m; first += stage_atoms(), ring.advance()) {
+      ring.wait();
+      const float2* pairs = reinterpret_cast<const float2*>(ring.buffer()) + warp * 64 + lane;
+#pragma unroll 1
+      for (int atom = first; atom < min(first + stage_atoms(), m); ++atom) {
+        float taps[3] = {};
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {  // i = 2j + h
-        const float2 pair = pairs[i / 2 * (kPairs / 8) + i % 2 * kWarp];
+        for (int i = 0; i < 16; ++i) {  // i = 2j + h
+          const float2 pair = pairs[i / 2 * (kBlockPairs / 16) + i % 2 * kWarp];
 #pragma unroll
-        for (int b = 0; b < 3; ++b) {
-          taps[b] += pair.x * sums[32 * (2 - b) + 2 * i];
-          taps[b] += pair.y * sums[32 * (2 - b) + 2 * i + 1];
+          for (int b = 0; b < 3; ++b) {
+            taps[b] += pair.x * sums[32 * (2 - b) + 2 * i];
+            taps[b] += pair.y * sums[32 * (2 - b) + 2 * i + 1];
+          }
         }
+        const LaneSum sum = warp_sum_each(taps);
+        if (sum.index >= 0) row[9 * atom + sum.index] = sum.value;
+        pairs += kBlockPairs / 2;
       }
-      const LaneSum sum = warp_sum_each(taps);
-      if (sum.index >= 0) row[9 * atom + sum.index] = sum.value;
+      ring.release();
     }
   }
 
@@ -367,28 +396,22 @@ struct Correlate {
 };
 
 template <class T>
-void convolve(const Arguments& args, const Pass<T>& pass, Workspace& workspace) {
-  Convolve<T> kernel = {.packing = ComposedPacking<T>(pass), .tiling = Tiling(pass.shape)};
-  const Tiling& tiling = kernel.tiling;
-  auto* packed = workspace.take<Unit<T>>(packed_units(kernel.packing));
-  if (!workspace.ready()) return;
-
+void convolve(const Arguments& args, const Weights<T>& packed, const Tiling& tiling) {
+  Convolve<T> kernel = {.packed = packed, .tiling = tiling};
   // Weights come first, if they leave room for three tiles; otherwise they stream past four.
-  const int room = max_shared_bytes(args) - kSharedOverhead, weights = 9 * kernel.packing.slices();
+  const int room = max_shared_bytes(args) - kSharedOverhead, weights = 9 * packed.slices;
   const bool resident =
       weights <= kMaxSlots && weights * kWeightBytes + 3 * tiling.halo_bytes() <= room;
   kernel.weight_slots =
       resident ? weights
                : std::clamp((room - 4 * tiling.halo_bytes()) / kWeightBytes, 8, kMaxSlots);
   kernel.pixel_slots = (room - kernel.weight_slots * kWeightBytes) / tiling.halo_bytes();
-  kernel.packed = packed;
-  if (pass.backward) {
-    kernel.sources[0] = tiling.map_grad_y(args, pass);
+  if (packed.pass.backward) {
+    kernel.sources[0] = tiling.map_grad_y(args, packed.pass);
   } else {
-    tiling.map_x(kernel.sources, args, pass, 1);
+    tiling.map_x(kernel.sources, args, packed.pass, 1);
   }
-  const int blocks = kernel.packing.targets / kBlockChannels;
-  pack<T>(args, kernel.packing, packed);
+  const int blocks = packed.target_blocks;
   launch_hopper(
       kernel,
       Grid(blocks, std::clamp(multiprocessors(args) / blocks, 1, ceil_div(tiling.count, 2))),
@@ -396,45 +419,48 @@ void convolve(const Arguments& args, const Pass<T>& pass, Workspace& workspace) 
 }
 
 template <class T, int kStride>
-void correlate(const Arguments& args, const Pass<T>& pass, Workspace& workspace) {
-  const CoefficientPacking<T> packing(pass);
-  const Tiling tiling(pass.shape);
-  const int blocks = packing.targets / kBlockChannels * packing.output_blocks();
+void correlate(const Arguments& args, const Weights<T>& packed, const Tiling& tiling, Grid grid,
+               const Partials& partials) {
+  Correlate<T, kStride> kernel = {.grad_y = tiling.map_grad_y(args, packed.pass),
+                                  .packed = packed,
+                                  .tiling = tiling,
+                                  .partials = partials};
+  tiling.map_x(kernel.x, args, packed.pass, 0);
+  kernel.slots = (max_shared_bytes(args) - kSharedOverhead) / kernel.stage_bytes();
+  launch_hopper(kernel, grid, kernel.slots * kernel.stage_bytes(), args);
+  partials.sum_into(packed.pass.grad_atoms, args);
+}
+
+// Each launch but the first starts early, so `correlate` takes over each multiprocessor as soon as
+// `convolve` leaves it.
+template <class T>
+void run(const Arguments& args) {
+  const Pass<T> pass(args);
+  const ConvShape& s = pass.shape;
+  require(is_plain_3x3<T>(s) && s.stride_h <= std::min({2, s.in_h, s.in_w}),
+          "the tiled kernel cannot run this shape");
+  require(sizeof(T) == 2 || !pass.grad_atoms, "the tiled kernel has no atom gradient in TF32");
+  const Tiling tiling(s);
+  Workspace workspace(args);
+  const Weights<T> packed(pass, workspace);
+  const int blocks = packed.target_blocks * packed.source_blocks;
   const Grid grid(blocks, std::clamp(multiprocessors(args) / blocks, 1, tiling.count));
-  auto* packed = workspace.take<Unit<float>>(packed_units(packing));
   const Partials partials(pass, grid.x * grid.y * 4, workspace);
   if (!workspace.ready()) return;
 
-  Correlate<T, kStride> kernel = {.grad_y = tiling.map_grad_y(args, pass),
-                                  .packing = packing,
-                                  .tiling = tiling,
-                                  .packed = reinterpret_cast<const float2*>(packed),
-                                  .partials = partials};
-  tiling.map_x(kernel.x, args, pass, 0);
-  kernel.slots = (max_shared_bytes(args) - kSharedOverhead) / kernel.stage_bytes();
-  pack<float>(args, packing, packed, false);
-  launch_hopper(kernel, grid, kernel.slots * kernel.stage_bytes(), args);
-  partials.sum_into(pass.grad_atoms, args);
+  launch(prepare<T>, packed.pairs() / kWarpgroup, kWarpgroup, 0, args, packed);
+  if (pass.target) convolve(args, packed, tiling);
+  if constexpr (sizeof(T) == 2) {
+    if (pass.grad_atoms)
+      (s.stride_h == 1 ? correlate<T, 1> : correlate<T, 2>)(args, packed, tiling, grid, partials);
+  }
 }
 
 }  // namespace
 
 DNC_KERNEL(conv_tiled) {
   require_hopper(args);
-  dispatch_float(args.tensor("x").dtype, [&]<class T>() {
-    const Pass<T> pass(args);
-    const ConvShape& s = pass.shape;
-    require(is_plain_3x3<T>(s) && s.stride_h <= std::min({2, s.in_h, s.in_w}),
-            "the tiled kernel cannot run this shape");
-    Workspace workspace(args);
-    if (pass.target) convolve(args, pass, workspace);
-    if constexpr (sizeof(T) == 2) {
-      if (pass.grad_atoms)
-        (s.stride_h == 1 ? correlate<T, 1> : correlate<T, 2>)(args, pass, workspace);
-    } else {
-      require(!pass.grad_atoms, "the tiled kernel has no atom gradient in TF32");
-    }
-  });
+  dispatch_float(args.tensor("x").dtype, [&]<class T>() { run<T>(args); });
 }
 
 }  // namespace dnc

@@ -77,16 +77,18 @@ template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1)
     hopper(const __grid_constant__ Kernel kernel) {
   if constexpr (ptx::kHopper) {
+    ptx::let_next_kernel_start();
     kernel.run();
   } else {
     __trap();
   }
 }
 
-// Runs kernel.run() on blocks of Kernel::kThreads threads.
+// Runs kernel.run() on blocks of Kernel::kThreads threads, early: it follows its own packing.
 template <class Kernel>
 void launch_hopper(const Kernel& kernel, Grid grid, int buffer_bytes, const Arguments& args) {
-  launch(hopper<Kernel>, grid, Kernel::kThreads, kSharedOverhead + buffer_bytes, args, kernel);
+  launch<Start::kEarly>(hopper<Kernel>, grid, Kernel::kThreads, kSharedOverhead + buffer_bytes,
+                        args, kernel);
 }
 
 constexpr int kMaxSlots = 20;
@@ -124,15 +126,15 @@ struct Ring {
     if (++slot == slots) slot = 0, parity ^= 1;
   }
 
-  // Producer: waits until the slot is free. Copies of all its bytes must then report to full().
-  __device__ void claim() const {
+  // Producer: waits until the slot is free. Copies of `count` bytes must then report to full().
+  __device__ void claim(int count) const {
     ptx::barrier_wait(barriers->empty + slot, parity ^ 1);
-    ptx::barrier_arrive_expecting(full(), bytes);
+    ptx::barrier_arrive_expecting(full(), count);
   }
 
-  __device__ void push(const void* from) {
-    claim();
-    ptx::copy_bulk(buffer(), from, bytes, full());
+  __device__ void push(const void* from, int count) {
+    claim(count);
+    ptx::copy_bulk(buffer(), from, count, full());
     advance();
   }
 

@@ -145,6 +145,18 @@ def test_fused(gpu, shape, precision):
     check("fused", shape, precision, gpu)
 
 
+@pytest.mark.parametrize(("kilobytes", "resident"), [(99, 1), (163, 2), (227, 2)])
+def test_fused_launches_as_many_blocks_as_fit_the_card(monkeypatch, kilobytes, resident):
+    """An 8.6 card, an A100 and an H100. The driver keeps 1 KB for each block."""
+    device = simulator.install(monkeypatch)
+    simulator.configure(shared_bytes=kilobytes * 1024)
+    check("fused", layer(1, 16, 16, (28, 57), m=2), "bfloat16", device)
+    native.launch("specimen_largest_launch", out=(out := torch.zeros(2, dtype=torch.int64)))
+    shared_bytes, blocks = out.tolist()
+    assert blocks == resident * simulator.CARDS["ampere"]["multiprocessors"]
+    assert resident * (shared_bytes + 1024) <= (kilobytes + 1) * 1024
+
+
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 

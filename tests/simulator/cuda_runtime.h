@@ -38,10 +38,20 @@ enum cudaDeviceAttr {
 };
 using cudaStream_t = struct Stream*;
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -69,7 +79,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   auto call = [&] { kernel(params...); };
   const auto body = [](void* closure) { (*static_cast<decltype(call)*>(closure))(); };
   sim::run(reinterpret_cast<const void*>(kernel), config->gridDim, config->blockDim,
-           config->dynamicSmemBytes, body, &call);
+           config->dynamicSmemBytes, config->numAttrs > 0, body, &call);
   return cudaSuccess;
 }
 

@@ -24,6 +24,7 @@ namespace sim {
 
 Card card = {86, 3, 99 * 1024};
 int thread;
+bool waited;
 char *shared_begin, *shared_end;
 
 namespace {
@@ -58,6 +59,7 @@ Warp warps[kMaxThreads / 32];
 Barrier barriers[16];
 int alive;
 bool running;
+int64_t largest[2];  // the most shared memory that a launch took, and its blocks
 jmp_buf scheduler;
 void (*kernel_body)(void*);
 void* kernel_closure;
@@ -203,13 +205,14 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   allowed_shared[kernel] = bytes;
 }
 
-void run(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, void (*body)(void*),
-         void* closure) {
+void run(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, bool early,
+         void (*body)(void*), void* closure) {
   const std::lock_guard lock(one_launch);
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
   expect(threads >= 1 && threads <= kMaxThreads && block.z <= 64, "an invalid block size");
   expect(shared_bytes <= std::max<size_t>(48 * 1024, allowed_shared[kernel]),
          "more shared memory than the kernel is allowed");
+  if (int64_t(shared_bytes) >= largest[0]) largest[0] = shared_bytes, largest[1] = grid.x;
   gridDim = grid;
   blockDim = block;
   kernel_body = body;
@@ -222,7 +225,9 @@ void run(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, void (*
   std::shuffle(order.begin(), order.end(), generator);
   for (uint64_t i : order) {
     blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
+    waited = false;
     run_block(threads);
+    expect(waited || !early, "an early kernel ended without waiting for the one before it");
   }
 }
 
@@ -278,7 +283,12 @@ extern "C" void __ubsan_handle_type_mismatch_v1(const SourceLocation* at, void*)
   sim::fail(message.c_str());
 }
 
+DNC_KERNEL(specimen_largest_launch) {
+  std::copy_n(sim::largest, 2, args.tensor("out").as<int64_t>());
+}
+
 DNC_KERNEL(configure_simulator) {
+  sim::largest[0] = 0;
   sim::generator.seed(args.integer("seed") + 1);
   sim::card.capability = args.integer("capability");
   sim::card.multiprocessors = args.integer("multiprocessors");

@@ -18,7 +18,8 @@ struct Card {
 };
 
 extern Card card;
-extern int thread;  // the running thread's index in its block
+extern int thread;   // the running thread's index in its block
+extern bool waited;  // whether the block has waited for the kernel before it
 extern char *shared_begin, *shared_end;
 
 // Ends the launch, which then raises `message` with the block's and the thread's index.
@@ -33,8 +34,8 @@ uint32_t shared_address(const void* pointer);
 char* shared_pointer(uint32_t address, size_t bytes);
 
 void allow_shared_bytes(const void* kernel, int bytes);
-void run(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, void (*body)(void*),
-         void* closure);
+void run(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, bool early,
+         void (*body)(void*), void* closure);
 
 // Lets other threads run until `word` changes.
 void wait_for_change(const uint64_t& word);

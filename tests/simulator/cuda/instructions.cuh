@@ -40,6 +40,9 @@ using sim::shared_address;
 
 inline char* dynamic_shared() { return sim::shared_begin; }
 
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() { sim::waited = true; }
+
 void copy_async(void* to, const void* from, bool valid);
 void wait_for_copies();
 
