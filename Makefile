@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/dnc run --out $(OUT)
@@ -18,6 +18,10 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m pytest bench/ --benchmark-only
+
+# Installs nothing, since it must work offline: it takes .venv if there is one, else PYTHON.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check $(ARGS)
 
 .venv/installed: pyproject.toml setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -18,15 +18,15 @@ def gpu(monkeypatch):
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def race_auto(race, table, shape, gpu, *, peer="cuDNN", ratio):
+def race_auto(race, table, shape, gpu, *, peer="cuDNN", **targets):
     """Both passes of `auto` and of the peer, each checked against float64 first."""
     trial = Trial(shape, gpu)
     ways = {"auto": algorithm("auto"), peer: algorithm("composed") if peer == "cuDNN" else paper}
     notes = {name: f"dD error {trial.errors(way)[-1]:.1e}" for name, way in ways.items()}
     notes["auto"] += ", " + " + ".join(make_plan("auto", shape, gpu))
     runners = {name: trial.runner(way) for name, way in ways.items()}
-    options = {"ratio": ratio, "rounds": 9, "calls": trial.calls, "notes": notes}
-    return race(table, label(shape), runners, ours="auto", peer=peer, **options)
+    options = {**targets, "rounds": 9, "calls": trial.calls, "notes": notes}
+    race(table, label(shape), runners, ours="auto", peer=peer, **options)
 
 
 @pytest.mark.parametrize("shape", RESNET, ids=label)
@@ -47,6 +47,4 @@ def test_depthwise(race, gpu, shape):
 @pytest.mark.parametrize("batch", [48, 100])  # between the batches that the tuner times
 @pytest.mark.parametrize("shape", layers_of(*MODELS), ids=label)
 def test_auto_is_never_slower(race, gpu, shape, batch):
-    table = "Every layer on the GPU, both passes: auto at most 5% slower in each"
-    seconds = race_auto(race, table, shape._replace(batch=batch), gpu, ratio=None)
-    assert seconds["auto"] <= 1.05 * seconds["cuDNN"]
+    race_auto(race, "Every layer on the GPU", shape._replace(batch=batch), gpu, each=1 / 1.05)

@@ -15,6 +15,15 @@ def pytest_addoption(parser):
     parser.addoption("--arm", action="store_true", help="run the CPU kernels as Arm code, in qemu")
 
 
+def pytest_itemcollected(item):
+    """`-m gpu` selects the tests that need a card: marked ones, and those with a "cuda" case."""
+    cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if any(isinstance(case, str) and case == "cuda" for case in cases):
+        item.add_marker("gpu")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def processor(request, tmp_path_factory):
     on_arm = request.config.getoption("--arm")
@@ -32,8 +41,6 @@ def device(request, monkeypatch):
     """Each place where our kernels run. A build failure fails the test: nothing falls back."""
     if request.param == "simulator":
         return simulator.install(monkeypatch)
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     device = torch.device(request.param)
     native.library(native.backend(device))
     return device

@@ -12,16 +12,15 @@ import typer
 from typer.core import TyperGroup
 
 from dnc_ext import __version__
-from dnc_ext.cli import everyday, research
+from dnc_ext.cli import everyday, machine, research
 from dnc_ext.cli.flags import with_flags
-from dnc_ext.cli.info import info
 from dnc_ext.cli.printing import Lines, show_result
 from dnc_ext.errors import DncError, first_line
 
 GROUPS: dict[str, Sequence[Any]] = {
     "Everyday commands": everyday.COMMANDS,
     "Research commands": research.COMMANDS,
-    "Commands about this machine": [info],
+    "Commands about this machine": machine.COMMANDS,
 }
 
 log = logging.getLogger("dnc_ext")

@@ -21,6 +21,7 @@ from dnc_ext.training.interrupt import deferring_signals
 from dnc_ext.training.memory import RETURNING, tune, weighing_step
 from dnc_ext.training.recipe import Recipe
 from dnc_ext.training.step import Step, snapshot
+from dnc_ext.training.tuning import tune_if_worthwhile
 
 GPU_READ_STEPS = 25  # the host waits for a GPU's losses only this often
 
@@ -73,7 +74,8 @@ def train(
         saved = None if checkpoint is None else Checkpoint(checkpoint, name, step)
         undo = snapshot(step.changing.values())
         try:
-            _tune(recipe)
+            views = math.ceil(recipe.pass_views() / distributed.ranks())
+            tune_if_worthwhile(student, views, settings.steps)
             captured = capture and _can_capture(recipe) and step.capture()
             losses = _take_steps(step, saved, on_step)
             coverage, kernels = student.network.coverage, student.network.kernels
@@ -163,10 +165,3 @@ def _can_capture(recipe: Recipe) -> bool:
     student = recipe.student
     needs_python = recipe.dropout or any(map(is_watched, student.model.modules()))
     return has_graphs(student.device) and not needs_python and distributed.ranks() == 1
-
-
-def _tune(recipe: Recipe) -> None:
-    """Chooses the kernels for the batch that the model will see in each step."""
-    student, size = recipe.student, recipe.student.spec.size
-    views = math.ceil(recipe.pass_views() / distributed.ranks())
-    _shape = views, student.spec.channels, size, size

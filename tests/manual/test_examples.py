@@ -36,12 +36,7 @@ NOT_RUN = {
         "dnc benchmark mine.toml --data": BENCHMARK,
     },
     "docs/how-to/several-gpus.md": {"torchrun --standalone": TORCHRUN, "# torchrun --nproc": GPU},
-    "docs/internals/cuda-kernels.md": {
-        "pytest tests/ -k cuda": GPU,
-        "compute-sanitizer ": GPU,
-        "python -m bench.tune_cuda": GPU,
-        "pytest bench/test_cuda_layers.py": GPU,
-    },
+    "docs/how-to/gpu.md": {"pip install ": INSTALLS},
     "docs/results.md": {"python -m bench.": BENCHMARK, "pytest bench/": BENCHMARK},
 }
 # Other shell lines than these and `dnc` fail unrun, so that no new line can install anything.

@@ -83,7 +83,7 @@ def test_autocast_leaves_the_reference_in_float32():
         assert torch.equal(op.augment_reference(*inputs), expected)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_cuda_graph_holds_the_reference():
     inputs = [tensor.cuda() for tensor in (*case(33), AFFINE)]
     op.augment_reference(*inputs)

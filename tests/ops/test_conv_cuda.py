@@ -39,8 +39,6 @@ def gpu_fixture(simulated_card):
         monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
         if request.param == "simulator":
             return simulator.install(monkeypatch, simulated_card)
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
         if simulated_card == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
         return torch.device("cuda")

@@ -16,7 +16,6 @@ from dnc_ext.training import step
 from tests.recipes.test_conform import changed, each_recipe, far, make_step, run, small_model, state
 from tests.training.card import Card, Operations
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 T4, V100 = (7, 5), (7, 0)
 
 
@@ -174,7 +173,7 @@ def test_auto_takes_apples_gpu(monkeypatch):
     assert choose_device("auto") == torch.device("mps")
 
 
-@needs_gpu
+@pytest.mark.gpu
 @each_recipe
 @pytest.mark.parametrize("kernels", ["ours", "torch's", "float16"])
 def test_a_cuda_graph_trains_as_eager_steps_do(images, recipe, kernels, monkeypatch):
@@ -190,7 +189,7 @@ def test_a_cuda_graph_trains_as_eager_steps_do(images, recipe, kernels, monkeypa
     assert np.mean(graph.losses[-10:]) == pytest.approx(np.mean(eager.losses[-10:]), rel=0.05)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("found_early", [True, False])
 def test_a_cuda_card_works_on_after_a_failed_capture(images, found_early):
     def wait(x):
@@ -205,7 +204,7 @@ def test_a_cuda_card_works_on_after_a_failed_capture(images, found_early):
     assert run(small_model().cuda(), images, "simclr").captured
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_hooks_rule_out_the_cuda_graph(images):
     model, calls = small_model().cuda(), []
     model[4].register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))

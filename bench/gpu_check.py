@@ -1,0 +1,135 @@
+"""Proves the GPU path on this card, offline, and writes one short file for a bug report.
+
+python -m bench.gpu_check [--out FILE] [--images CLASS_FOLDERS] [--weights RESNET18] [PART ...]
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+SECONDS = 530  # for everything
+ROOT = Path(__file__).parents[1]
+PYTHON = (sys.executable, "-m")
+PYTEST = (*PYTHON, "pytest", "-q", "--tb=line", "--show-capture=no", "--disable-warnings")
+KERNEL_TESTS = [
+    f"tests/ops/test_{name}.py" for name in ("conv_cuda", "augment", "norm", "lasso", "probe")
+]
+SMALL = "not any_shape and not real_layers and not graph"  # a sanitizer slows kernels 100-fold
+BENCHMARKS = [f"bench/test_{name}.py" for name in ("cuda_layers", "cuda_step", "divide", "probe")]
+SANITIZER = (
+    "compute-sanitizer",
+    "--error-exitcode=1",
+    "--print-limit=5",
+    "--kernel-name",
+    "kns=dnc",
+)
+
+
+class Part(NamedTuple):
+    name: str
+    command: tuple[str, ...]
+    seconds: int
+    lines: int = 1  # of its output that the report keeps, if it passes
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+def stages(job: Sequence[str] = ()) -> list[list[Part]]:
+    """The parts of a stage run side by side. Whatever is timed has the card to itself."""
+    dnc, tests = (*PYTHON, "dnc_ext"), (*PYTEST, "-p", "no:benchmark", "-m", "gpu")
+    small = (*tests, "-k", SMALL, *KERNEL_TESTS)
+    exact_bounds = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
+    benchmarks = (*PYTEST, "--benchmark-only", "--benchmark-quiet", "-k", "cuda", *BENCHMARKS)
+    return [
+        [Part("build", (*PYTHON, "bench.gpu_build"), 150, 12)],
+        [
+            Part("tests", (*tests, "-n", "8", "tests"), 150),
+            Part("memcheck", (*SANITIZER, "--tool", "memcheck", *small), 150, 2, exact_bounds),
+            Part("racecheck", (*SANITIZER, "--tool", "racecheck", *small), 150, 2),
+        ],
+        [Part("tune", (*dnc, "tune"), 120, 40)],
+        [Part("tune-depthwise", (*dnc, "tune", "--model=convnext_tiny"), 90, 25)],
+        [Part("job", (*PYTHON, "bench.gpu_job", *job), 90, 4)],
+        [Part("benchmarks", benchmarks, 180, 70)],
+    ]
+
+
+def run_part(part: Part, deadline: float) -> tuple[str, str]:
+    """Its verdict and output. Everything that it started ends with it."""
+    start = time.monotonic()
+    if (limit := min(part.seconds, deadline - start)) <= 0:
+        return "NOT RUN: no time was left", ""
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        try:
+            child = subprocess.Popen(
+                part.command,
+                cwd=ROOT,
+                env=environment | dict(part.environment),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            return f"NOT RUN: {part.command[0]} is not installed", ""
+        try:
+            verdict = "FAILED" if child.wait(limit) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "STOPPED"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        output.seek(0)
+        return f"{verdict} after {time.monotonic() - start:.0f} s", output.read()
+
+
+def check(stages: list[list[Part]], out: Path, seconds: float = SECONDS) -> bool:
+    """Whether every part passed. The report is rewritten after each stage."""
+    deadline, verdicts, details = time.monotonic() + seconds, [], []
+    for stage in stages:
+        with ThreadPoolExecutor() as pool:
+            results = list(pool.map(lambda part: run_part(part, deadline), stage))
+        for part, (verdict, output) in zip(stage, results, strict=True):
+            verdicts.append(f"{part.name}: {verdict}")
+            print(verdicts[-1], flush=True)
+            kept = part.lines if verdict.startswith("passed") else part.lines + 25
+            lines = [line[:200] for line in output.splitlines() if line.strip()]
+            details += ["", f"[{part.name}]", *lines[-kept:]]
+        out.write_text("\n".join([*verdicts, *details, ""]), encoding="utf-8")
+    return all(": passed" in verdict for verdict in verdicts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.txt"))
+    parser.add_argument("--images", type=Path, help="for the main job; default: the digits")
+    parser.add_argument("--weights", type=Path, help="ResNet-18's; default: the model cache")
+    options = parser.parse_args()
+    given = {"images": options.images, "weights": options.weights}
+    job = [f"--{name}={path.absolute()}" for name, path in given.items() if path]
+    everything = stages(job)
+    names = [part.name for stage in everything for part in stage]
+    if set(options.parts) - set(names):
+        parser.error(f"the parts are {', '.join(names)}")
+    chosen = [[p for p in stage if p.name in (options.parts or names)] for stage in everything]
+    if not torch.cuda.is_available():  # every test would skip, and so pass
+        sys.exit(f"torch {torch.__version__} finds no CUDA GPU")
+    passed = check(chosen, options.out)
+    print(f"wrote {options.out}")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The commands about this machine."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+
+from dnc_ext.cli.flags import Json
+from dnc_ext.cli.printing import Show, show_result
+from dnc_ext.settings.machine import Tune
+
+
+def info(
+    build: Annotated[
+        bool, typer.Option("--build", help="Build what is missing now, not on first use.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show which kernels were built, and which will run.
+
+    Example: dnc info --build
+    """
+    from dnc_ext.ops.status import status
+
+    report = status(build)
+    show_result(as_json, report, "".join(_section(*section) for section in report.items()))
+
+
+def tune(job: Tune, show: Show) -> None:
+    """Check and time the GPU's kernels against cuDNN. Later runs use those that won.
+
+    Example: dnc tune --model convnext_tiny --size 128
+    """
+    from dnc_ext.pipelines.tuning import run_tuning
+
+    result = run_tuning(job)
+    winners = result["winners"]
+    show(result, _section("Faster than cuDNN", winners) if winners else "cuDNN won everywhere\n")
+
+
+def _section(title: str, entries: Mapping[str, str]) -> str:
+    width = max(20, *map(len, entries))
+    return f"{title}\n" + "".join(f"  {key:<{width}}  {text}\n" for key, text in entries.items())
+
+
+COMMANDS = [info, tune]

@@ -1,0 +1,9 @@
+"""The records of the commands about this machine."""
+
+from dnc_ext.settings import BATCH, DEFAULT_MODEL, OnDevice, Precise, Sized, flag
+
+
+class Tune(OnDevice, Precise, Sized):
+    model: str = flag(DEFAULT_MODEL, "A model's name, or a weights file.")
+    method: str = flag("atoms", "What will train, which gives the number of atoms.")
+    batch_size: int = flag(32, "Images in a step of the training to come.", BATCH)

@@ -1,0 +1,72 @@
+"""Rehearses `make gpu-check` without a card."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from bench import gpu_check, gpu_job, test_cuda_layers, test_cuda_step
+from bench.gpu_check import Part
+from dnc_ext.ops.conv.kernel import ConvShape
+from tests import simulator
+from tests.pictures import class_folders
+
+
+def python(code):
+    return sys.executable, "-c", code
+
+
+def test_a_part_that_fails_or_hangs_does_not_stop_the_others(tmp_path):
+    stages = [
+        [
+            Part("fails", python("print('the cause'); exit(3)"), 30),
+            Part("hangs", python("import time; print('so far'); time.sleep(60)"), 1),
+        ],
+        [Part("missing", ("no-such-sanitizer",), 30)],
+        [Part("passes", python("print('noise'); print('the result')"), 30)],
+    ]
+    out = tmp_path / "report.txt"
+    assert not gpu_check.check(stages, out)
+    report = out.read_text()
+    verdicts = [line.split(" after")[0] for line in report.splitlines()[:4]]
+    missing = "missing: NOT RUN: no-such-sanitizer is not installed"
+    assert verdicts == ["fails: FAILED", "hangs: STOPPED", missing, "passes: passed"]
+    assert "[fails]\nthe cause\n" in report
+    assert report.endswith("[passes]\nthe result\n")
+    assert gpu_check.check(stages[-1:], out)
+    assert not gpu_check.check(stages[-1:], out, seconds=0)
+
+
+def test_the_files_that_it_names_exist():
+    words = {word for stage in gpu_check.stages() for part in stage for word in part.command}
+    files = {word.replace(".", "/") + ".py" for word in words if word.startswith("bench.")}
+    files |= {word for word in words if word.endswith(".py")}
+    assert len(files) > 8
+    assert [name for name in files if not (gpu_check.ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("peer", ["cuDNN", "paper"])
+def test_the_layers_race_in_the_simulator(monkeypatch, peer):
+    def race(table, case, runners, notes, **options):
+        assert notes["auto"].endswith("composed + composed")
+        ran.extend(name for name, run in runners.items() if run() is None)
+
+    ran, device = [], simulator.install(monkeypatch, "hopper")
+    shape = ConvShape(1, 8, 8, (4, 4), (3, 3), 2, (1, 1), (1, 1), (1, 1), 1, torch.bfloat16)
+    test_cuda_layers.race_auto(race, "a table", shape, device, peer=peer, ratio=1)
+    assert ran == ["auto", peer]
+
+
+def test_the_stock_step_is_a_fair_peer(monkeypatch):
+    monkeypatch.setattr(test_cuda_step, "IMAGES", 8)
+    make = partial(test_cuda_step.make_step, 16, device="cpu")
+    test_cuda_step.check(make(), make(stock=True))
+
+
+def test_the_job_compares_two_paths(tmp_path, capsys):
+    images = class_folders(tmp_path, classes=5, images=70)
+    options = "--model test_resnet.r160_in1k --size 16 --steps 2 --device cpu"
+    gpu_job.main([*options.split(), "--images", str(images)])
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    assert [line.split(":")[0] for line in lines] == ["un-adapted", "default", "composed float32"]
