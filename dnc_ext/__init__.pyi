@@ -9,6 +9,7 @@ from .fewshot import evaluate as evaluate
 from .inference import embed as embed
 from .inference import predict as predict
 from .inference.export import export as export
+from .inference.mapping import map_scene as map_scene
 from .layers import AtomConv2d as AtomConv2d
 from .ops.conv import atom_conv2d as atom_conv2d
 from .ops.lasso import lasso as lasso

@@ -34,7 +34,7 @@ class _Grouped(TyperGroup):
 
 
 def _name(function: Callable[..., None]) -> str:
-    return function.__name__.replace("_", "-")
+    return function.__name__.strip("_").replace("_", "-")
 
 
 app = typer.Typer(

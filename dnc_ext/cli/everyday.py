@@ -1,7 +1,7 @@
 """The commands that lead from a folder of images to a classifier."""
 
 from dnc_ext.cli.printing import Show
-from dnc_ext.settings.everyday import Adapt, Embed, Export, Predict
+from dnc_ext.settings.everyday import Adapt, Embed, Export, Map, Predict
 
 
 def adapt(job: Adapt, show: Show) -> None:
@@ -26,6 +26,16 @@ def predict(job: Predict, show: Show) -> None:
     show(result, "" if job.out else predictions_csv(result))
 
 
+def map_(job: Map, show: Show) -> None:
+    """Classify a large scene tile by tile, and write a GeoTIFF and a picture of the classes.
+
+    Example: dnc map scene.tif --adapter tiles.safetensors --support labeled --out cover.tif
+    """
+    from dnc_ext.pipelines.mapping import run_mapping
+
+    show(run_mapping(job), "")
+
+
 def embed(job: Embed, show: Show) -> None:
     """Write each image's features and file name to a file for numpy.load.
 
@@ -46,4 +56,4 @@ def export(job: Export, show: Show) -> None:
     show(run_exporting(job), "")
 
 
-COMMANDS = [adapt, predict, embed, export]
+COMMANDS = [adapt, predict, map_, embed, export]

@@ -13,6 +13,7 @@ from fractions import Fraction
 from functools import cached_property, partial
 from itertools import chain, islice
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +27,7 @@ from dnc_ext.data.decode.rendering import count_bands
 from dnc_ext.data.pixel_store import PixelStore, require_disk
 from dnc_ext.data.ranges import fit_range
 from dnc_ext.data.reading import Reading
-from dnc_ext.data.remarks import Remarks
+from dnc_ext.data.remarks import Remarks, warn_of_other_depth
 from dnc_ext.data.source import Source
 from dnc_ext.errors import DncWarning, InputError, UnreadableImages, first_line, listed
 from dnc_ext.models import InputSpec, input_spec_of
@@ -71,6 +72,11 @@ class ImageSet:
     def names(self) -> list[str]:
         """Each image's path below the folder, or in its list, or its index in the Dataset."""
         return [self._source.names[index] for index in self._indices]
+
+    @property
+    def paths(self) -> list[Path | None]:
+        """Each image's file, if it has one."""
+        return [self._source.path(index) for index in self._indices]
 
     @property
     def classes(self) -> list[str]:
@@ -181,16 +187,20 @@ class ImageSet:
 
     def read_as(self, spec: InputSpec) -> "ImageSet":
         """The same images, with the bands and the range of `spec` for every model."""
-        return self.read_by(Reading.of(spec))
+        return self.read_by(Reading.of(spec, self._reading.rgb))
 
     def like(self, support: "ImageSet", model: nn.Module) -> "ImageSet":
         """The same images, with the range that `model` takes `support` with, and its bands unless
         they have their own.
         """
-        reading, own = Reading.of(support.input_spec(model)), self._reading
+        spec, own = support.input_spec(model), self._reading
+        reading = Reading.of(spec, support._reading.rgb)
         if own.bands and own.bands != support._reading.bands:
             reading = replace(reading, bands=own.bands, rgb=own.rgb)
-        return self.read_by(replace(reading, tile=None if self is support else support.tile))
+        images = self.read_by(replace(reading, tile=None if self is support else support.tile))
+        if not spec.range and (own_range := images.input_spec(model).range):
+            warn_of_other_depth(own_range)
+        return images
 
     @property
     def deep(self) -> bool:

@@ -49,11 +49,13 @@ class Reading:
         return reading
 
     @classmethod
-    def of(cls, spec: InputSpec) -> "Reading":
-        if not spec.bands and spec.channels not in (1, 3):  # a model that takes them all
-            return cls("all", (1, 2, 3) if spec.channels > 3 else None, spec.range, spec.scale)
-        rgb = tuple(spec.bands[i] for i in spec.visible) if spec.bands and spec.visible else None
-        return cls(spec.bands, rgb, spec.range, spec.scale)
+    def of(cls, spec: InputSpec, shown: tuple[int, ...] | None = None) -> "Reading":
+        """`shown` has the bands for a picture, if the model has many and no colours of its own."""
+        bands, rgb = spec.bands, spec.rgb().bands if spec.visible else None
+        if not rgb and len(read := bands or tuple(range(1, spec.channels + 1))) > 3:
+            rgb = shown if shown and set(shown) <= set(read) else read[:3]
+        takes_all = not bands and spec.channels not in (1, 3)
+        return cls("all" if takes_all else bands, rgb, spec.range, spec.scale)
 
     def applied(self, spec: InputSpec, count_bands: Callable[[], int]) -> InputSpec:
         """A model's `spec` with these bands and values. It has more channels if an RGB model is

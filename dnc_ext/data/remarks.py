@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from dnc_ext.data.decode.raster import Raster
 from dnc_ext.errors import DncWarning
-from dnc_ext.models import InputSpec
+from dnc_ext.models.input_spec import InputSpec, Range
 
 WIDEST_ASPECT = 8
 SCENE_SIDE, SCENE_SIZES = 512, 3  # a georeferenced image past both is a scene
@@ -58,3 +58,13 @@ class Remarks:
                 others = f" and {len(names) - 1:,} more have" if len(names) > 1 else " has"
                 text = TEXTS[kind].format(range=",".join(spans), size=self._spec.size)
                 warnings.warn(f"{min(names)}{others} {text}", DncWarning, stacklevel=2)
+
+
+def warn_of_other_depth(own: tuple[Range, ...]) -> None:
+    """For new images that got a range of their `own`, since their support has none."""
+    if own[0] not in WHOLE:
+        message = (
+            "the images have more than 8 bits and the support has 8, so they cannot share a "
+            f"scale; taking {own[0][0]:g} for black and {own[0][1]:g} for white"
+        )
+        warnings.warn(message, DncWarning, stacklevel=3)

@@ -81,6 +81,11 @@ def embed_maps(
     )
 
 
+def batch_size_for(spec: models.InputSpec, device: torch.device) -> int:
+    budget = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
+    return max(1, budget // (spec.size**2 * max(1, spec.channels // 16)))
+
+
 def join_features(batches: Iterable[Tensor], images: int) -> Tensor:
     """(images, ...) in float32. Unlike `torch.cat`, this never holds the features twice."""
     done = 0
@@ -127,8 +132,7 @@ def _pass(
     spec, dtype = (images := as_image_set(images)).input_spec(model, size), _dtype(model)
     device = models.device_of(model)
     if batch_size is None:
-        budget = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
-        batch_size = max(1, budget // spec.size**2)
+        batch_size = batch_size_for(spec, device)
     elif batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
     batches = images.batches(spec, batch_size, progress=progress)

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from dnc_ext.errors import InputError
 from dnc_ext.settings import (
+    COUNT,
     Adapted,
     Adapting,
     Bands,
@@ -48,6 +49,20 @@ class Predict(Labeled, Embedding):
     images: Path = argument("Any tree of images, or one image.")
     support: Path = required("The labeled images: class folders, or see --labels.", "DIR")
     out: Path | None = flag(None, "The .csv file. Default: standard output.", metavar="FILE")
+
+
+class Map(Labeled, Embedding):
+    suffixes = (".tif", ".tiff")
+
+    scene: Path = argument("One large image, such as a GeoTIFF.")
+    support: Path = required("The labeled tiles: class folders, or see --labels.", "DIR")
+    out: Path = required("The .tif file to write. A .png is drawn beside it.", "FILE")
+    tile: int | None = flag(None, "A tile's side in pixels. Default: the support's.", COUNT)
+    stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.out, self.out.with_suffix(".png")
 
 
 class Export(Labeled, Bands, Adapted):

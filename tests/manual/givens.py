@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import tifffile
 import torch
 
 from dnc_ext import conform, load_adapter, load_images, prepare, save_adapter
@@ -52,6 +53,14 @@ def recipes(monkeypatch):
     return model_and_images() | {"prepare": prepare, "conform": conform, "load_images": load_images}
 
 
+def sensors(monkeypatch):
+    layout = {"photometric": "minisblack", "planarconfig": "contig"}
+    for name, side in [(f"tiles/{i % 2}/{i}", 16) for i in range(6)] + [("scene", 48)]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        values = torch.randint(4096, (side, side, 13)).numpy().astype("u2")
+        tifffile.imwrite(f"{name}.tif", values, **layout)
+
+
 GIVENS = {
     "docs/backbones.md": backbones,
     "docs/evaluation.md": lambda monkeypatch: model_and_images(),
@@ -59,4 +68,5 @@ GIVENS = {
     "docs/heads.md": heads,
     "docs/methods.md": methods,
     "docs/recipes.md": recipes,
+    "docs/sensors.md": sensors,
 }

@@ -134,3 +134,21 @@ def test_a_model_may_already_take_the_bands(tiles, channels, bands):
     conform(model, images := load_images(tiles, bands=bands), steps=2, size=SIZE, far=1)
     found = predict(model, images, load_images(tiles))
     assert found.classes == [name[:2] for name in found.names]
+
+
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
+def test_the_map_command(dnc, tiles, wide, tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    scene = np.hstack([tile(label, 0) for label in (2, 0, 1, 1)])
+    tifffile.imwrite(tmp_path / "$^.tif", scene, photometric="minisblack", planarconfig="contig")
+    call = "map", tmp_path / "$^.tif", "--support", tiles, "--adapter", wide, "--json"
+    result = json.loads(dnc(*call, "--out", out := tmp_path / "cover.tif").out)
+    classes = predicted(dnc, tiles, wide)[0]
+    expected = [classes[8 * label] for label in (2, 0, 1, 1)]
+    assert result["shares"] == {name: expected.count(name) / 4 for name in ("c0", "c1", "c2")}
+    with rasterio.open(out) as file:
+        assert [f"c{label}" for label in file.read(1)[0, ::SIZE]] == expected
+        colours = {file.colormap(1)[int(name[1])] for name in expected}
+    with Image.open(tmp_path / "cover.png") as picture:
+        assert colours <= {colour for count, colour in picture.getcolors(2**24) if count > 9999}
+    assert "cover.png already exists" in dnc(*call, "--out", tmp_path / "cover.tiff").refusal

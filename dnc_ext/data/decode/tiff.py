@@ -56,14 +56,17 @@ def read_tiff(file: BinaryIO, request: Request) -> Raster | None:
         return raster
 
 
-def _require_mask(samples: np.ndarray, georeferenced: bool) -> None:
+def is_mask(alpha: np.ndarray, georeferenced: bool) -> bool:
     """GDAL tags the fourth band of bytes as alpha, whatever it holds. Real alpha is mostly
     clear or opaque, and in a map wholly so.
     """
-    last, count = samples[..., -1], samples.shape[2]
-    opaque = np.count_nonzero(last == (1 if last.dtype.kind == "f" else np.iinfo(last.dtype).max))
-    if opaque < np.count_nonzero(last) * (0.95 if georeferenced else 0.5):
-        others = ",".join(map(str, range(1, count)))
+    opaque = alpha == (1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max)
+    return np.count_nonzero(opaque) >= np.count_nonzero(alpha) * (0.95 if georeferenced else 0.5)
+
+
+def _require_mask(samples: np.ndarray, georeferenced: bool) -> None:
+    if not is_mask(samples[..., -1], georeferenced):
+        others = ",".join(map(str, range(1, count := samples.shape[2])))
         raise InputError(
             f"its band {count} is tagged as alpha, but looks like a measurement, such as infrared; "
             f"give --bands all to use it, or --bands {others} to leave it out"

@@ -21,7 +21,8 @@ RESIZE = (
 RESIZE_RAW = (
     "Give the file's own values of `bands` (of a grey image, three copies), with NaN for no-data, "
     "as float32 of shape (batch, {1}, {0}, {0}). An image of another size must be clipped to "
-    "`range` and resized whole, each band as by Pillow's image.resize(({0}, {0}), Image.BILINEAR)."
+    "`range` and resized whole, each band as by Pillow's image.resize(({0}, {0}), Image.BILINEAR). "
+    "If `range` was fitted, a DICOM file's own window must first be made to span it."
 )
 
 

@@ -1,0 +1,35 @@
+"""`dnc map`."""
+
+import logging
+from typing import Any
+
+from dnc_ext.data import ImageSet
+from dnc_ext.data.scene import OVERVIEW_SIDE, open_scene
+from dnc_ext.files import write_atomically
+from dnc_ext.inference.mapping import cover_of
+from dnc_ext.pipelines.applying import load_support
+from dnc_ext.pipelines.outputs import Outputs
+from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.report.cover import cover_png
+from dnc_ext.settings import Bands, Labeled
+from dnc_ext.settings.everyday import Map
+
+
+def run_mapping(job: Map) -> dict[str, Any]:
+    outputs, support = Outputs(job), load_support(job.support, **job.given(Labeled, Bands))
+    with open_scene(job.scene.expanduser()) as scene:
+        model = ready_model(job)
+        logging.getLogger(__name__).info(
+            f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"
+        )
+        cover = cover_of(model, support, scene, job.tile, job.stride, None, job.precision, True)
+        picture = ImageSet(scene).like(support, model).read(0, OVERVIEW_SIDE)
+        contents = (
+            cover.geotiff(scene),
+            cover_png(cover, picture, scene.overview[1], scene.names[0]),
+        )
+    with outputs.writing():
+        for path, content in zip(job.files, contents, strict=True):
+            write_atomically(path, content)
+    tiles = {"tile": [cover.across.side, cover.down.side], "tiles": int((cover.labels >= 0).sum())}
+    return result_of(job, model) | tiles | {"shares": cover.shares()}
