@@ -14,11 +14,9 @@
 namespace dnc::cpu::packed {
 
 constexpr int kWide = kPanel<float>, kStep = kLanes<float>;
-constexpr int kLine = 16;    // words in a cache line; depth is padded to whole lines
+constexpr int kLine = 16;  // words in a cache line; depth is padded to whole lines
+constexpr int kLargestGroup = 128;
 constexpr int kWidest = 32;  // the panel of any instruction set; targets are padded to it
-
-// A group is the target channels whose sums are held at once.
-constexpr int group_of(int points) { return points > 9 ? 32 : points > 1 ? 64 : 128; }
 
 // Filters lie in the order of their use: (group, point, panel, 1 + words, kWide). A panel's first
 // row holds its columns' units. Word w of a narrow column pairs the values at first_of(w) and one
@@ -29,13 +27,15 @@ struct Layout {
   int64_t depth, targets;
   int64_t words = round_up(depth, kLine* Product::kPerWord) / Product::kPerWord;
   int64_t width = round_up(targets, kWidest);
+  // The target channels whose sums are held at once.
+  int64_t group = std::min<int64_t>(width, points > 1 && depth <= 128 ? 64 : kLargestGroup);
 
   static int64_t first_of(int64_t word) { return 2 * word - word % kStep; }
   int64_t padded_depth() const { return words * Product::kPerWord; }
   int64_t size() const { return points * (1 + words) * width; }
 
   int64_t panel(int point, int64_t channel) const {
-    const int64_t group = group_of(points), first = channel / group * group;
+    const int64_t first = channel / group * group;
     return (1 + words) *
            (first * points + point * std::min(group, width - first) + channel - first);
   }
@@ -43,6 +43,7 @@ struct Layout {
 
 struct Tap {
   int index, down, right;  // which of the kernel's, and where it reads
+  bool fresh = true;       // whether no earlier target pixel has met that source pixel
 };
 
 // The target pixels from (top, left) on, a stride apart, which all meet the same taps.
@@ -87,6 +88,11 @@ struct Form {
           } else if ((top - y) % stride[0] == 0 && (left - x) % stride[1] == 0) {
             all.back().taps.push_back({t, (top - y) / stride[0], (left - x) / stride[1]});
           }
+        }
+        const int step[] = {backward ? 1 : stride[0], backward ? 1 : stride[1]};
+        for (std::vector<Tap>& taps = all.back().taps; Tap& tap : taps) {
+          const Tap& last = backward ? taps.front() : taps.back();
+          tap.fresh = tap.down + step[0] > last.down && tap.right + step[1] > last.right;
         }
       }
     }

@@ -3,17 +3,11 @@
 // A thread takes a block of rows. It gathers or transforms them, and narrows them. Then, for one
 // group of target channels at a time, it multiplies at every point, transforms the sums back, and
 // hands them to the epilogue. Only the source and the target reach main memory.
-#include <utility>
-
-#include "conv_params.h"
 #include "epilogue.h"
-#include "packed.h"
+#include "packed_product.h"
 
 namespace dnc::cpu::packed {
 namespace {
-
-constexpr int kRows = kTileRows;
-constexpr int64_t kChunk = 4096 / kWide;  // words of a panel that stay in L1 while the rows pass
 
 // (batch, height, width, channels)
 struct Map {
@@ -51,105 +45,98 @@ struct Grid {
   }
 };
 
-// A block's left operands: (point, register tile, line, kRows, kLine), so a tile is one stream.
-template <class Product>
-struct Operands {
-  float *data, *units;  // units: (point, row)
-  int64_t words, rows;
-  int64_t point_step = rows * words + kLine;  // the spare line spreads the points over cache sets
+// A thread's room for values on their way to be narrowed: runs `step` apart, which start as zeros.
+struct Stage {
+  float* data;
+  int64_t step;
+  const float* zeros;  // stands in for a pixel in the padding
+};
 
-  static int64_t offset(int64_t word) { return word / kLine * kRows * kLine + word % kLine; }
-  float* row(int r) const { return data + r / kRows * kRows * words + r % kRows * kLine; }
-
-  // Stores `values`, which are padded with zeros, as row r at a point.
-  DNC_INLINE void put(int point, int r, const float* values) const {
-    constexpr int kVectors = kLine / kStep, kPer = Product::kPerWord;
-    Floats factor = {};
-    if constexpr (Product::kScaled) {
-      Floats squares[2 * kVectors] = {};
-      for (int64_t d = 0; d < 2 * words; d += 2 * kLine) {
-        DNC_UNROLL for (int v = 0; v < 2 * kVectors; ++v) {
-          squares[v] += load(values + d + v * kStep) * load(values + d + v * kStep);
-        }
-      }
-      DNC_UNROLL for (int v = 1; v < 2 * kVectors; ++v) squares[0] += squares[v];
-      factor =
-          broadcast(1 / (units[point * rows + r] = Product::unit(sum_lanes<float>(squares[0]))));
-    }
-    float* to = row(r) + point * point_step;
-    for (int64_t w = 0; w < words; w += kLine, to += kRows * kLine) {
-      DNC_UNROLL for (int v = 0; v < kVectors; ++v, values += kPer * kStep) {
-        if constexpr (kPer == 1) {
-          store(to + v * kStep, load(values));
-        } else {
-          store(to + v * kStep,
-                floats_of(Product::pair(load(values), load(values + kStep), factor)));
-        }
-      }
-    }
-  }
+// The sums of a block's rows, for a group of target channels: (row, point, group).
+struct Sums {
+  float* data;
+  int64_t row_step, group, first;
+  int count;  // channels
 };
 
 template <class Scheme>
 struct Winograd {
   static constexpr int kSide = Scheme::kFilter.kRows, kPoints = kPointsOf<Scheme>;
   static constexpr int kTile = Scheme::kOutput.kRows, kPatch = Scheme::kInput.kColumns;
-  static constexpr int kGroup = group_of(kPoints);
+  static constexpr int kRuns = kPoints, kPixels = kTile * kTile;
 
   const Pass& pass;
   Grid grid{ceil_div(pass.target.height, kTile), ceil_div(pass.target.width, kTile)};
   int64_t depth = pass.source.channels;
 
-  // `staged` has a row of `step` floats for each point, and one more. It starts as zeros.
+  // Calls visit(pixel, count) for the runs of a tile's pixels, `shift` down and to the right.
+  template <class Visit>
+  DNC_INLINE void for_runs(Grid::Cell cell, int shift, Visit visit) const {
+    const Map& map = pass.target;
+    const int64_t top = cell.y * kTile + shift, left = cell.x * kTile + shift;
+    for (int64_t y = top; y < std::min(top + kTile, map.height); ++y) {
+      visit(map.pixel(cell.image, y, left), std::min<int64_t>(kTile, map.width - left));
+    }
+  }
+  template <class Visit>
+  void for_sources(Grid::Cell cell, Visit visit) const {
+    for_runs(cell, Scheme::kHalo, visit);  // earlier tiles have read the rest of its patch
+  }
+  template <class Visit>
+  void for_targets(Grid::Cell cell, Visit visit) const {
+    for_runs(cell, 0, visit);
+  }
+  int64_t most_sources() const { return kPixels; }
+
   template <class Product>
-  void read(Grid::Cell cell, int r, const Operands<Product>& a, float* staged, int64_t step) const {
-    const float* from[kPatch][kPatch];
-    const Map source = pass.source;
-    DNC_UNROLL for (int i = 0; i < kPatch; ++i) {
-      DNC_UNROLL for (int j = 0; j < kPatch; ++j) {
-        const int64_t y = cell.y * kTile - Scheme::kHalo + i,
-                      x = cell.x * kTile - Scheme::kHalo + j;
-        from[i][j] = source.holds(y, x) ? pass.data + source.pixel(cell.image, y, x) * depth
-                                        : staged + kPoints * step;
-      }
-    }
+  void read(Grid::Cell cell, int rows, const Operands<Product> a, const Stage stage) const {
     constexpr bool kNarrow = Product::kPerWord == 2;
-    const int64_t point_step = kNarrow ? step : a.point_step;
-    _Pragma("GCC unroll 1") for (int64_t c = 0; c < depth; c += kStep) {
-      float* to = kNarrow ? staged + c : a.row(r) + a.offset(c);
-      transform<Scheme::kInput>([&](int i, int j) { return load(from[i][j] + c); },
-                                [&](int, int, Floats v) { store(to, v), to += point_step; });
-    }
-    if constexpr (kNarrow) {
-      for (int point = 0; point < kPoints; ++point) a.put(point, r, staged + point * step);
+    const Map source = pass.source;
+    const int64_t point_step = kNarrow ? stage.step : a.point_step;
+    for (int r = 0; r < rows; ++r, grid.advance(cell)) {
+      const int64_t top = cell.y * kTile - Scheme::kHalo, left = cell.x * kTile - Scheme::kHalo;
+      const float* from[kPatch][kPatch];
+      DNC_UNROLL for (int i = 0; i < kPatch; ++i) {
+        const int64_t start = source.pixel(cell.image, top + i, left) * source.channels;
+        DNC_UNROLL for (int j = 0; j < kPatch; ++j) {
+          const bool inside = source.holds(top + i, left + j);
+          from[i][j] = inside ? pass.data + start + j * source.channels : stage.zeros;
+        }
+      }
+      _Pragma("GCC unroll 1") for (int64_t c = 0; c < source.channels; c += kStep) {
+        float* to = kNarrow ? stage.data + c : a.row(r) + a.offset(c);
+        transform<Scheme::kInput>([&](int i, int j) { return load(from[i][j] + c); },
+                                  [&](int, int, Floats v) { store(to, v), to += point_step; });
+      }
+      if constexpr (kNarrow) {
+        const auto run = [&](int point) { return stage.data + point * stage.step; };
+        a.template put<kPoints>(run, a.row(r), a.point_step, a.units + r * kPoints);
+      }
     }
   }
 
-  // `sums` is (row, point, kGroup).
-  void write(Grid::Cell cell, int rows, const float* sums, int64_t first, int count) const {
-    alignas(64) float outputs[kTile][kTile][kGroup];
-    Place places[kTile * kTile];
-    for (int r = 0; r < rows; ++r, sums += kPoints * kGroup, grid.advance(cell)) {
-      _Pragma("GCC unroll 1") for (int c = 0; c < count; c += kStep) {
+  void write(Grid::Cell cell, int rows, const Sums sums) const {
+    alignas(64) float outputs[kTile][kTile][kLargestGroup];
+    Place places[kPixels];
+    for (int r = 0; r < rows; ++r, grid.advance(cell)) {
+      _Pragma("GCC unroll 1") for (int c = 0; c < sums.count; c += kStep) {
+        const float* from = sums.data + r * sums.row_step + c;
         transform<Scheme::kOutput>(
-            [&](int i, int j) { return load(sums + (i * kSide + j) * kGroup + c); },
+            [&](int i, int j) { return load(from + (i * kSide + j) * sums.group); },
             [&](int i, int j, Floats v) { store(outputs[i][j] + c, v); });
       }
-      const int64_t top = cell.y * kTile, left = cell.x * kTile,
-                    corner = pass.target.pixel(cell.image, top, left);
-      int total = 0;
-      for (int i = 0; i < std::min<int64_t>(kTile, pass.target.height - top); ++i) {
-        for (int j = 0; j < std::min<int64_t>(kTile, pass.target.width - left); ++j) {
-          places[total++] = {corner + i * pass.target.width + j, outputs[i][j]};
-        }
-      }
-      pass.epilogue.write(places, total, first, count);
+      int total = 0, i = 0;
+      for_targets(cell, [&](int64_t pixel, int64_t count) {
+        for (int j = 0; j < count; ++j) places[total++] = {pixel + j, outputs[i][j]};
+        ++i;
+      });
+      pass.epilogue.write(places, total, sums.first, sums.count);
     }
   }
 };
 
 struct Direct {
-  static constexpr int kPoints = 1, kGroup = group_of(kPoints);
+  static constexpr int kPoints = 1, kRuns = kRows, kPixels = 1;
 
   const Pass& pass;
   const Phase& phase;
@@ -158,148 +145,157 @@ struct Direct {
             ceil_div(pass.target.width - phase.left, target_stride[1])};
   int64_t depth = pass.source.channels * std::ssize(phase.taps);
 
-  template <class Product>
-  void read(Grid::Cell cell, int r, const Operands<Product>& a, float* staged, int64_t step) const {
-    const Map source = pass.source;
-    const auto under = [&](const Tap& tap) {
-      const int64_t y = cell.y * source_stride[0] + tap.down,
-                    x = cell.x * source_stride[1] + tap.right;
-      return source.holds(y, x) ? pass.data + source.pixel(cell.image, y, x) * source.channels
-                                : staged + step;
-    };
-    if (phase.taps.size() == 1 && depth == a.words * Product::kPerWord) {
-      return a.put(0, r, under(phase.taps[0]));
-    }
-    float* to = staged;
+  // The source pixel under a tap, or −1 in the padding.
+  DNC_INLINE int64_t under(Grid::Cell cell, const Tap& tap) const {
+    const int64_t y = cell.y * source_stride[0] + tap.down;
+    const int64_t x = cell.x * source_stride[1] + tap.right;
+    return pass.source.holds(y, x) ? pass.source.pixel(cell.image, y, x) : -1;
+  }
+  template <class Visit>
+  void for_sources(Grid::Cell cell, Visit visit) const {
     for (const Tap& tap : phase.taps) {
-      const float* from = under(tap);
-      for_vectors<float>(
-          source.channels, DNC_VECTOR_BODY(c, n) { store(to + c, load(from + c, n)); });
-      to += source.channels;
-    }
-    a.put(0, r, staged);
-  }
-
-  void write(Grid::Cell cell, int rows, const float* sums, int64_t first, int count) const {
-    Place places[kRows];
-    for (int r = 0; r < rows; r += kRows) {
-      const int total = std::min(kRows, rows - r);
-      for (int i = 0; i < total; ++i, grid.advance(cell)) {
-        const int64_t y = cell.y * target_stride[0] + phase.top,
-                      x = cell.x * target_stride[1] + phase.left;
-        places[i] = {pass.target.pixel(cell.image, y, x), sums + (r + i) * kGroup};
-      }
-      pass.epilogue.write(places, total, first, count);
+      if (const int64_t pixel = tap.fresh ? under(cell, tap) : -1; pixel >= 0) visit(pixel, 1);
     }
   }
-};
+  template <class Visit>
+  void for_targets(Grid::Cell cell, Visit visit) const {
+    const int64_t y = cell.y * target_stride[0] + phase.top;
+    visit(pass.target.pixel(cell.image, y, cell.x * target_stride[1] + phase.left), 1);
+  }
+  int64_t most_sources() const { return std::ssize(phase.taps); }
 
-// One chunk of one panel, and what every register tile needs to meet it.
-struct Chunk {
-  const float *filters, *units;
-  int64_t words, sum_step;
-  bool add;
-  const char* ahead;  // the next chunk, fetched a little in each tile
-  int64_t ahead_step;
-};
-
-template <class Product, int kCount>
-DNC_INLINE void multiply_tile(const float* a, const float* units, Chunk& chunk, float* out) {
-  typename Product::Sum sums[kCount][2];
-  DNC_UNROLL for (int r = 0; r < kCount; ++r) sums[r][0] = sums[r][1] = typename Product::Sum{};
-  const float *b = chunk.filters, *const end = b + chunk.words * kWide;
-  for (; b < end; a += (kRows - 1) * kLine) {
-    _Pragma("GCC unroll 1") for (int quarter = 0; quarter < 4; ++quarter) {
-      __builtin_prefetch(chunk.ahead += chunk.ahead_step, 0, 2);
-      DNC_UNROLL for (int w = 0; w < kLine / 4; ++w, ++a, b += kWide) {
-        const Words filters[] = {bits_of(load(b)), bits_of(load(b + kStep))};
-        DNC_UNROLL for (int r = 0; r < kCount; ++r) {
-          uint32_t word;
-          std::memcpy(&word, a + r * kLine, 4);
-          Product::add(sums[r], broadcast(word), filters);
+  template <class Product>
+  void read(Grid::Cell cell, int rows, const Operands<Product> a, const Stage stage) const {
+    const int64_t channels = pass.source.channels;
+    const bool in_place = phase.taps.size() == 1 && depth == a.words * Product::kPerWord;
+    for (int top = 0; top < rows; top += kRows) {
+      const float* runs[kRows];
+      for (int r = 0; r < kRows; ++r, grid.advance(cell)) {
+        float* to = stage.data + r * stage.step;
+        runs[r] = top + r < rows ? to : stage.zeros;
+        for (size_t t = 0; top + r < rows && t < phase.taps.size(); ++t, to += channels) {
+          const int64_t pixel = under(cell, phase.taps[t]);
+          const float* from = pixel < 0 ? stage.zeros : pass.data + pixel * channels;
+          if (in_place) {
+            runs[r] = from;
+          } else {
+            for_vectors<float>(
+                channels, DNC_VECTOR_BODY(c, n) { store(to + c, load(from + c, n)); });
+          }
         }
       }
+      a.template put<kRows>([&](int r) { return runs[r]; }, a.row(top), kLine, a.units + top);
     }
   }
-  DNC_UNROLL for (int r = 0; r < kCount; ++r, out += chunk.sum_step) {
-    DNC_UNROLL for (int v = 0; v < 2; ++v) {
-      Floats sum = __builtin_convertvector(sums[r][v], Floats);
-      if constexpr (Product::kScaled) sum = sum * load(chunk.units + v * kStep) * units[r];
-      store(out + v * kStep, chunk.add ? sum + load(out + v * kStep) : sum);
-    }
-  }
-}
 
-// out (rows, panel) = the rows at a point, times a panel.
-template <class Product>
-__attribute__((noinline)) void multiply_panel(const Operands<Product>& a, int point, int rows,
-                                              const float* panel, float* out, int64_t sum_step) {
-  const int64_t words = a.words,
-                ahead_step = 4 * sizeof(float) * kWide / ((rows + kRows - 1) / kRows);
-  const float *const data = a.data + point * a.point_step, *const units = a.units + point * a.rows;
-  for (int64_t w = 0; w == 0 || w < words; w += kChunk) {
-    const float* filters = panel + (1 + w) * kWide;
-    const int64_t count = std::min(kChunk, words - w);
-    const auto* ahead =
-        reinterpret_cast<const char*>(filters + std::max<int64_t>(count, 64) * kWide);
-    Chunk chunk{filters, panel, count, sum_step, w > 0, ahead, ahead_step};
-    for (int r = 0; r < rows; r += kRows) {
-      with_constant<kRows>(rows - r, [&]<int kCount>() __attribute__((always_inline)) {
-        multiply_tile<Product, kCount>(data + r * words + w * kRows, units + r, chunk,
-                                       out + r * sum_step);
-      });
+  void write(Grid::Cell cell, int rows, const Sums sums) const {
+    Place places[kRows];
+    for (int top = 0; top < rows; top += kRows) {
+      const int total = std::min(kRows, rows - top);
+      for (int r = 0; r < total; ++r, grid.advance(cell)) {
+        const float* from = sums.data + (top + r) * sums.row_step;
+        for_targets(cell, [&](int64_t pixel, int64_t) { places[r] = {pixel, from}; });
+      }
+      pass.epilogue.write(places, total, sums.first, sums.count);
     }
   }
-}
+};
+
+// How a pass is cut up: blocks of rows, runs of blocks that one thread takes in turn, and, where
+// blocks are fewer than threads, parts of a block's groups. Each part reads the whole block.
+struct Schedule {
+  int64_t rows, tiles, groups, parts, blocks, runs, block;
+
+  // Each block reads all the filters. Small blocks stay in L2; large filters are worth larger ones.
+  template <class Product>
+  Schedule(int64_t rows, const Layout<Product>& layout, int threads)
+      : rows(rows), tiles(ceil_div(rows, kRows)), groups(ceil_div(layout.targets, layout.group)) {
+    const int64_t fitting = (48 << 10) / (layout.points * std::max<int64_t>(layout.words, 1));
+    const int64_t least = layout.size() > 1 << 20 ? 96 : layout.size() > 200 << 10 ? 48 : 24;
+    blocks = ceil_div(rows, std::clamp<int64_t>(fitting, least, 96));
+    parts = std::min(groups, std::max<int64_t>(threads / blocks, 1));
+    const int64_t teams = threads / parts;
+    blocks = std::min(round_up(blocks, teams), tiles);
+    runs = std::min(round_up(ceil_div(blocks, 8), teams), blocks);
+    block = ceil_div(tiles, blocks) * kRows;
+  }
+
+  int64_t first_row(int64_t index) const { return std::min(tiles * index / blocks * kRows, rows); }
+};
 
 template <class Product, class Tiling>
 void convolve(const Tiling& tiling, const float* filters, int threads) {
-  constexpr int kPoints = Tiling::kPoints, kGroup = Tiling::kGroup;
-  const int64_t targets = tiling.pass.target.channels;
-  const int64_t rows = tiling.pass.target.batch * tiling.grid.down * tiling.grid.across;
-  const Layout<Product> layout{kPoints, tiling.depth, targets};
+  constexpr int kPoints = Tiling::kPoints;
+  const Pass& pass = tiling.pass;
+  const Grid grid = tiling.grid;
+  const int64_t rows = pass.target.batch * grid.down * grid.across;
   if (!rows) return;
+  const Layout<Product> layout{kPoints, tiling.depth, pass.target.channels};
+  const Schedule plan(rows, layout, threads);
 
-  // Each block reads all the filters. Small blocks stay in L2; large filters are worth larger ones.
-  const int64_t fitting = 48 * 1024 / (kPoints * std::max<int64_t>(layout.words, 1));
-  const int64_t least = layout.size() > 1024 * 1024 ? 96 : 24;
-  const int64_t most = std::clamp<int64_t>(fitting, least, 96);
-  const int64_t groups = ceil_div(targets, kGroup);
-  // With fewer blocks than threads, threads share a block's groups, and each reads the block.
-  int64_t blocks = ceil_div(rows, most);
-  const int64_t parts = std::min(groups, std::max<int64_t>(threads / blocks, 1));
-  blocks = round_up(blocks, threads / parts);
-  const int64_t tiles = ceil_div(rows, kRows), block = ceil_div(tiles, blocks) * kRows;
-
+  // A thread's workspace, in floats. Spare lines spread rows over the cache's sets.
   const int64_t step =
-      round_up(std::max(layout.padded_depth(), tiling.pass.source.channels), 2 * kLine) + kLine;
-  const int64_t staged_size = (kPoints + 1) * step, sums_size = block * kPoints * kGroup;
-  const int64_t units_size = round_up(kPoints * block, kLine);
-  const int64_t per_thread =
-      staged_size + sums_size + units_size + kPoints * (block * layout.words + kLine);
+      round_up(std::max(layout.padded_depth(), pass.source.channels), kLine) + kLine;
+  const int64_t row_step = kPoints * layout.group + kLine;
+  const int64_t lines = Tiling::kPixels * 3 * ceil_div(layout.group, kLine) +
+                        tiling.most_sources() * ceil_div(pass.source.channels, kLine);
+  const int64_t sums_at = (Tiling::kRuns + 1) * step, list_at = sums_at + plan.block * row_step;
+  const int64_t units_at = list_at + round_up(2 * plan.block * lines, kLine);
+  const int64_t operands_at = units_at + round_up(kPoints * plan.block, kLine);
+  const int64_t per_thread = operands_at + kPoints * (plan.block * layout.words + kLine);
   float* const memory = workspace<float>(threads * per_thread);
-  std::vector<char> started(threads);
 
-  parallel_for(blocks * parts, threads, [&](int64_t task, int thread) {
-    float *const staged = memory + thread * per_thread, *const sums = staged + staged_size;
-    const Operands<Product> a{sums + sums_size + units_size, sums + sums_size, layout.words, block};
-    if (!std::exchange(started[thread], true)) std::fill_n(staged, staged_size, 0.f);
-    const int64_t index = task / parts, part = task % parts, start = tiles * index / blocks * kRows;
-    const int count = std::min(rows, tiles * (index + 1) / blocks * kRows) - start;
-    if (count <= 0) return;
-    Grid::Cell cell = tiling.grid.cell(start);
-    for (int r = 0; r < count; ++r, tiling.grid.advance(cell))
-      tiling.read(cell, r, a, staged, step);
-    for (int64_t g = groups * part / parts; g < groups * (part + 1) / parts; ++g) {
-      const int64_t first = g * kGroup, channels = std::min<int64_t>(kGroup, targets - first);
-      for (int point = 0; point < kPoints; ++point) {
-        for (int c = 0; c < channels; c += kWide) {
-          multiply_panel(a, point, count, filters + layout.panel(point, first + c),
-                         sums + point * kGroup + c, kPoints * kGroup);
+  parallel_for(plan.runs * plan.parts, threads, [&](int64_t task, int thread) {
+    float* const mine = memory + thread * per_thread;
+    const Stage stage{mine + step, step, mine};
+    const Operands<Product> a{mine + operands_at, mine + units_at, layout.words, plan.block,
+                              kPoints};
+    const auto list = reinterpret_cast<const char**>(mine + list_at);
+    std::fill_n(mine, sums_at, 0.f);
+    const int64_t run = task / plan.parts, part = task % plan.parts;
+    const int64_t first_group = plan.groups * part / plan.parts;
+    const int64_t groups = plan.groups * (part + 1) / plan.parts - first_group;
+    const int64_t end = plan.blocks * (run + 1) / plan.runs;
+    for (int64_t index = plan.blocks * run / plan.runs; index < end; ++index) {
+      const int64_t start = plan.first_row(index), stop = plan.first_row(index + 1);
+      const int64_t coming = index + 1 < end ? plan.first_row(index + 2) - stop : 0;
+      const int count = stop - start, padded = round_up(count, kRows);
+      const Grid::Cell corner = grid.cell(start);
+      Grid::Cell ahead = grid.cell(stop);
+      tiling.read(corner, count, a, stage);
+      for (int64_t g = 0; g < groups; ++g) {
+        const int64_t first = (first_group + g) * layout.group;
+        const int channels = std::min(layout.group, layout.targets - first);
+        // What this group's epilogue touches, and its share of the next block's source.
+        Lookahead lookahead{list, list};
+        Grid::Cell cell = corner;
+        for (int r = 0; r < count; ++r, grid.advance(cell)) {
+          tiling.for_targets(cell, [&](int64_t pixel, int64_t pixels) {
+            for (; pixels > 0; --pixels)
+              pass.epilogue.announce(pixel++, first, channels, lookahead);
+          });
         }
+        for (int64_t r = coming * g / groups; r < coming * (g + 1) / groups; ++r) {
+          tiling.for_sources(ahead, [&](int64_t pixel, int64_t pixels) {
+            const int64_t size = pass.source.channels;
+            lookahead.add(pass.data + pixel * size, pixels * size * sizeof(float));
+          });
+          grid.advance(ahead);
+        }
+        const int64_t chunks = std::max<int64_t>(ceil_div(layout.words, kChunk), 1);
+        const int64_t tiles = kPoints * ceil_div(channels, kWide) * chunks * (padded / kRows);
+        lookahead.quota = ceil_div(lookahead.end - list, tiles);
+        const Sums sums{mine + sums_at, row_step, layout.group, first, channels};
+        for (int point = 0; point < kPoints; ++point) {
+          for (int c = 0; c < channels; c += kWide) {
+            multiply_panel(a, point, padded, filters + layout.panel(point, first + c),
+                           sums.data + point * layout.group + c, row_step, lookahead);
+          }
+        }
+        tiling.write(corner, count, sums);
       }
-      tiling.write(tiling.grid.cell(start), count, sums, first, channels);
     }
+    finish_streaming();
   });
 }
 
@@ -308,7 +304,7 @@ DNC_KERNEL(packed_conv) {
   const Tensor &source = args.tensor("source"), &target = args.tensor("target");
   const Tensor& packed = args.tensor("filters");
   const int64_t sources = source.size(3), targets = target.size(3);
-  const Epilogue epilogue(args, output<float>(target), targets);
+  const Epilogue epilogue(args, target);
   const Pass pass{source.as<float>(), Map(source), Map(target), epilogue};
   with_product(form.product, [&]<class Product>() {
     if (form.tile) {

@@ -38,7 +38,7 @@ struct Weights {
     const int rows = backward ? count : kWide, run = (backward ? kWide : count) * m;
     const float* next = from + 2 * (backward ? kBatch * row : run);
     for (int r = 0; r < rows; ++r) {
-      for (int at = 0; at < run; at += kLine) __builtin_prefetch(next + r * row + at);
+      for (int at = 0; at < run; at += kLine) __builtin_prefetch(next + r * row + at, 0, 2);
     }
     if (!backward) return transpose_panel(from, row, targets - first, run, to, kWide);
     for (int s = 0; s < count; ++s) {
@@ -90,33 +90,62 @@ void finish_panel(const Layout<Product>& layout, float* values, float* panel) {
   }
 }
 
+// Narrow filters are transformed twice, for their units and for their values: that costs less than
+// holding 36 points of a panel, which outgrow L2.
 template <class Product, class Scheme>
 void pack_winograd(const Weights& w, const Tensor& out, int threads) {
-  constexpr int kSide = Scheme::kFilter.kRows, kPoints = kPointsOf<Scheme>;
+  constexpr int kSide = Scheme::kFilter.kRows, kPoints = kPointsOf<Scheme>, kSize = 9 * kWide;
   constexpr bool kNarrow = Product::kPerWord == 2;
   const Layout<Product> layout{kPoints, w.sources, w.targets};
   float* const filters = words_of(out, layout.size());
-  const int64_t staged_step = layout.padded_depth() * kWide + kLine;
-  const int64_t per_thread = w.scratch() + kNarrow * kPoints * staged_step;
+  const int64_t per_thread = w.scratch() + kNarrow * layout.padded_depth() * kSize;
   float* const memory = workspace<float>(threads * per_thread);
+  const int64_t tap_step = w.backward ? -kWide : kWide;  // backward, kernels turn by 180°
+  const auto for_points = [=](const float* kernels, auto visit) __attribute__((always_inline)) {
+    transform<Scheme::kFilter>(
+        [&](int i, int j) { return load(kernels + 4 * kWide + (i * 3 + j - 4) * tap_step); },
+        [&](int i, int j, Floats value) { visit(i * kSide + j, value); });
+  };
   parallel_for(layout.width / kWide, threads, [&](int64_t task, int thread) {
-    const int64_t first = task * kWide;
-    float *const scratch = memory + thread * per_thread, *panel = filters + layout.panel(0, first);
-    const int64_t panel_step = layout.panel(1, first) - layout.panel(0, first);
-    float* const values = kNarrow ? scratch + w.scratch() : panel + kWide;
-    const int64_t step = kNarrow ? staged_step : panel_step;
-    const int64_t tap_step = w.backward ? -kWide : kWide;  // backward, kernels turn by 180°
+    const int64_t first = task * kWide, step = layout.panel(1, first) - layout.panel(0, first);
+    float *const scratch = memory + thread * per_thread, *const held = scratch + w.scratch();
+    float* const panel = filters + layout.panel(0, first);
+    alignas(64) float factors[kPoints][kWide] = {};  // at first, sums of squares
     w.for_kernels(first, scratch, [&](int64_t s, const float* kernels) {
       _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
-        const float* centre = kernels + 4 * kWide + at;
-        float* to = values + s * kWide + at;
-        transform<Scheme::kFilter>(
-            [&](int i, int j) { return load(centre + (i * 3 + j - 4) * tap_step); },
-            [&](int i, int j, Floats v) { store(to + (i * kSide + j) * step, v); });
+        if constexpr (!kNarrow) {
+          float* to = panel + (1 + s) * kWide + at;
+          for_points(kernels + at, [&](int, Floats v) { store(to, v), to += step; });
+        } else {
+          DNC_UNROLL for (int t = at; t < kSize; t += kWide)
+              store(held + s * kSize + t, load(kernels + t));
+        }
+        if constexpr (Product::kScaled) {
+          for_points(kernels + at, [&](int p, Floats v) {
+            store(factors[p] + at, load(factors[p] + at) + v * v);
+          });
+        }
       }
     });
-    for (int p = 0; p < kPoints; ++p)
-      finish_panel(layout, values + p * step, panel + p * panel_step);
+    for (int p = 0; p < kPoints; ++p) {
+      for (int c = 0; c < kWide; ++c)
+        factors[p][c] = 1 / (panel[p * step + c] = Product::unit(factors[p][c]));
+    }
+    if constexpr (kNarrow) {
+      std::fill(held + w.sources * kSize, held + layout.padded_depth() * kSize, 0.f);
+      for (int64_t word = 0; word < layout.words; ++word) {
+        _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
+          const float* kernels = held + layout.first_of(word) * kSize + at;
+          float* to = panel + (1 + word) * kWide + at;
+          Floats low[kPoints];
+          for_points(kernels, [&](int p, Floats v) { low[p] = v; });
+          for_points(kernels + kStep * kSize, [&](int p, Floats v) {
+            __builtin_prefetch(to + 2 * kWide, 1);
+            store(to, floats_of(Product::pair(low[p], v, load(factors[p] + at)))), to += step;
+          });
+        }
+      }
+    }
   });
 }
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "parallel.h"
 #include "simd.h"
@@ -59,38 +60,69 @@ DNC_INLINE void write_panel(const T* panel, int64_t count, T* to) {
   }
 }
 
+// Each 128 bits of the result interleave the lower or upper halves of a's and b's, by kRun lanes.
+template <int kRun, bool kUpper, size_t... kLane>
+DNC_INLINE Vec<float> interleave(Vec<float> a, Vec<float> b, std::index_sequence<kLane...>) {
+  constexpr auto source = [](int lane) {
+    const int within = kRun == 1 ? lane % 4 / 2 : lane % 2;
+    return lane / kRun % 2 * kLanes<float> + lane / 4 * 4 + 2 * kUpper + within;
+  };
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, source(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Vec<int32_t>{source(kLane)...});
+#endif
+}
+
+// to[i·to_step + lane] = from[lane·lane_step + i], for four i and one vector of lanes. Each 128
+// bits of a register are loaded from a row of their own, so that only the cheap shuffles remain.
+DNC_INLINE void transpose_four(const float* from, int64_t lane_step, float* to, int64_t to_step) {
+  const auto gather = [&](int row) {
+    const auto quad = [&](int i) { return (const float (*)[4])(from + (row + 4 * i) * lane_step); };
+    Vec<float> x;
+#if defined(DNC_AVX512)
+    asm("vbroadcastf32x4 %1, %0\n\tvinsertf32x4 $1, %2, %0, %0\n\t"
+        "vinsertf32x4 $2, %3, %0, %0\n\tvinsertf32x4 $3, %4, %0, %0"
+        : "=v"(x)
+        : "m"(*quad(0)), "m"(*quad(1)), "m"(*quad(2)), "m"(*quad(3)));
+#elif defined(DNC_AVX2)
+    asm("vbroadcastf128 %1, %0\n\tvinsertf128 $1, %2, %0, %0"
+        : "=x"(x)
+        : "m"(*quad(0)), "m"(*quad(1)));
+#else
+    for (int i = 0; i < kVectorBytes / 16; ++i) std::memcpy((char*)&x + 16 * i, quad(i), 16);
+#endif
+    return x;
+  };
+  constexpr std::make_index_sequence<kLanes<float>> kAll;
+  const Vec<float> a = gather(0), b = gather(1), c = gather(2), d = gather(3);
+  const Vec<float> low_ab = interleave<1, false>(a, b, kAll),
+                   high_ab = interleave<1, true>(a, b, kAll);
+  const Vec<float> low_cd = interleave<1, false>(c, d, kAll),
+                   high_cd = interleave<1, true>(c, d, kAll);
+  store(to, interleave<2, false>(low_ab, low_cd, kAll));
+  store(to + to_step, interleave<2, true>(low_ab, low_cd, kAll));
+  store(to + 2 * to_step, interleave<2, false>(high_ab, high_cd, kAll));
+  store(to + 3 * to_step, interleave<2, true>(high_ab, high_cd, kAll));
+}
+
 // to[i·to_step + lane] = from[lane·lane_step + i], for i < count; lanes from `lanes` on are zero.
 template <class T>
 void transpose_panel(const T* from, int64_t lane_step, int64_t lanes, int64_t count, T* to,
                      int64_t to_step) {
-  int64_t i = 0;
   if constexpr (sizeof(T) == 4) {
-    typedef T Quad __attribute__((vector_size(16), aligned(4)));
-    typedef int Order __attribute__((vector_size(16)));
-    const auto mix = [](Quad a, Quad b, Order order) {
-#ifdef __clang__
-      const auto pick = [&](int at) { return at < 4 ? a[at] : b[at - 4]; };
-      return Quad{pick(order[0]), pick(order[1]), pick(order[2]), pick(order[3])};
-#else
-      return __builtin_shuffle(a, b, order);
-#endif
-    };
-    for (; lanes >= kPanel<T> && i + 4 <= count; i += 4) {
-      for (int lane = 0; lane < kPanel<T>; lane += 4) {
-        const auto row = [&](int r) { return *(const Quad*)(from + (lane + r) * lane_step + i); };
-        const auto column = [&](int c) { return (Quad*)(to + (i + c) * to_step + lane); };
-        const Quad a = row(0), b = row(1), c = row(2), d = row(3);
-        const Quad low_ab = mix(a, b, Order{0, 4, 1, 5}), high_ab = mix(a, b, Order{2, 6, 3, 7});
-        const Quad low_cd = mix(c, d, Order{0, 4, 1, 5}), high_cd = mix(c, d, Order{2, 6, 3, 7});
-        *column(0) = mix(low_ab, low_cd, Order{0, 1, 4, 5});
-        *column(1) = mix(low_ab, low_cd, Order{2, 3, 6, 7});
-        *column(2) = mix(high_ab, high_cd, Order{0, 1, 4, 5});
-        *column(3) = mix(high_ab, high_cd, Order{2, 3, 6, 7});
+    if (lanes >= kPanel<T> && count >= 4) {
+      _Pragma("GCC unroll 1") for (int lane = 0; lane < kPanel<T>; lane += kLanes<T>) {
+        for (int64_t next = 0; next < count; next += 4) {
+          const int64_t i = std::min(next, count - 4);  // the last four may overlap
+          transpose_four(from + lane * lane_step + i, lane_step, to + i * to_step + lane, to_step);
+        }
       }
+      return;
     }
   }
   const int valid = std::min<int64_t>(lanes, kPanel<T>);
-  for (; i < count; ++i) {
+  for (int64_t i = 0; i < count; ++i) {
     if (valid < kPanel<T>) read_panel<T>(nullptr, 0, to + i * to_step);
     for (int lane = 0; lane < valid; ++lane) to[i * to_step + lane] = from[lane * lane_step + i];
   }

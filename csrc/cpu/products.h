@@ -7,12 +7,6 @@
 #include "arguments.h"
 #include "simd.h"
 
-#if defined(__AVX2__) && DNC_VECTOR_BYTES == 32
-#define DNC_AVX2
-#elif defined(__AVX512BW__) && DNC_VECTOR_BYTES == 64
-#define DNC_AVX512
-#endif
-
 namespace dnc::cpu {
 
 using Floats = Vec<float>;
@@ -21,15 +15,25 @@ using Words = Vec<uint32_t>;
 DNC_INLINE Words bits_of(Floats value) { return (Words)value; }
 DNC_INLINE Floats floats_of(Words bits) { return (Floats)bits; }
 
-// add() does sums[v] += a · b[v]. It is assembly because GCC spills the sums of the intrinsics.
+// add() does left += a · low and right += a · high. It is assembly, on copies of the sums, because
+// GCC keeps the sums in memory if an intrinsic gets them, or if assembly names an array's element.
 struct Float32 {
   static constexpr int kPerWord = 1;
   static constexpr bool kScaled = false;
   using Sum = Floats;
 
-  static DNC_INLINE void add(Sum (&sums)[2], Words a, const Words (&b)[2]) {
-    sums[0] += floats_of(a) * floats_of(b[0]);
-    sums[1] += floats_of(a) * floats_of(b[1]);
+  static float unit(float) { return 1; }
+
+  static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
+#if defined(DNC_AVX512) || defined(DNC_AVX2)
+    Sum l = left, r = right;
+    asm("vfmadd231ps %2, %1, %0" : "+v"(l) : "v"(a), "v"(low));
+    asm("vfmadd231ps %2, %1, %0" : "+v"(r) : "v"(a), "v"(high));
+    left = l, right = r;
+#else
+    left += floats_of(a) * floats_of(low);
+    right += floats_of(a) * floats_of(high);
+#endif
   }
 };
 
@@ -38,20 +42,25 @@ struct BFloat16 {
   static constexpr bool kScaled = false;
   using Sum = Floats;
 
+  static float unit(float) { return 1; }
+
   static DNC_INLINE Words pair(Floats low, Floats high, Floats) {
     const auto rounded = [](Floats x) { return x == x ? bits_of(x) + 0x8000 : ~Words{}; };
     return rounded(low) >> 16 | (rounded(high) & 0xffff0000);
   }
 
-  static DNC_INLINE void add(Sum (&sums)[2], Words a, const Words (&b)[2]) {
-    DNC_UNROLL for (int v = 0; v < 2; ++v) {
+  static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
 #if defined(DNC_AVX512) && defined(__AVX512BF16__)
-      asm("vdpbf16ps %2, %1, %0" : "+v"(sums[v]) : "v"(a), "v"(b[v]));
+    Sum l = left, r = right;
+    asm("vdpbf16ps %2, %1, %0" : "+v"(l) : "v"(a), "v"(low));
+    asm("vdpbf16ps %2, %1, %0" : "+v"(r) : "v"(a), "v"(high));
+    left = l, right = r;
 #else
-      sums[v] += floats_of(a & 0xffff0000) * floats_of(b[v] & 0xffff0000);
-      sums[v] += floats_of(a << 16) * floats_of(b[v] << 16);
+    const auto odd = [](Words x) { return floats_of(x & 0xffff0000); };
+    const auto even = [](Words x) { return floats_of(x << 16); };
+    left = left + odd(a) * odd(low) + even(a) * even(low);
+    right = right + odd(a) * odd(high) + even(a) * even(high);
 #endif
-    }
   }
 };
 
@@ -73,22 +82,38 @@ struct Int16 {
     return (bits_of(low * factor + kRound) & 0xffff) | bits_of(high * factor + kRound) << 16;
   }
 
-  static DNC_INLINE void add(Sum (&sums)[2], Words a, const Words (&b)[2]) {
+  static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
+    Sum l = left, r = right;
 #if defined(DNC_AVX512) && defined(__AVX512VNNI__)
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums[0]) : "v"(a), "v"(b[0]));
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums[1]) : "v"(a), "v"(b[1]));
+    asm("vpdpwssd %2, %1, %0" : "+v"(l) : "v"(a), "v"(low));
+    asm("vpdpwssd %2, %1, %0" : "+v"(r) : "v"(a), "v"(high));
 #elif defined(DNC_AVX512) || defined(DNC_AVX2)
     Words product;
     asm("vpmaddwd %4, %2, %3\n\tvpmaddwd %5, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
-        : "+v"(sums[0]), "+v"(sums[1]), "+&v"(a), "=&v"(product)
-        : "v"(b[0]), "v"(b[1]));
+        : "+v"(l), "+v"(r), "+&v"(a), "=&v"(product)
+        : "v"(low), "v"(high));
 #else
-    const auto low = [](Words x) { return (Sum)(x << 16) >> 16; };
-    const auto high = [](Words x) { return (Sum)x >> 16; };
-    DNC_UNROLL for (int v = 0; v < 2; ++v) sums[v] += low(a) * low(b[v]) + high(a) * high(b[v]);
+    const auto odd = [](Words x) { return (Sum)x >> 16; };
+    const auto even = [](Words x) { return (Sum)(x << 16) >> 16; };
+    l += odd(a) * odd(low) + even(a) * even(low);
+    r += odd(a) * odd(high) + even(a) * even(high);
 #endif
+    left = l, right = r;
   }
 };
+
+// One step of a register tile: a word of each row, `step` apart from `a` on, times a panel's row.
+template <class Product, int kRows, class Value>
+DNC_INLINE void add_step(const Value* a, int64_t step, const float* b,
+                         typename Product::Sum (&left)[kRows],
+                         typename Product::Sum (&right)[kRows]) {
+  const Words low = bits_of(load(b)), high = bits_of(load(b + kLanes<float>));
+  DNC_UNROLL for (int r = 0; r < kRows; ++r) {
+    uint32_t word;
+    std::memcpy(&word, a + r * step, 4);
+    Product::add(left[r], right[r], broadcast(word), low, high);
+  }
+}
 
 // Calls body.operator()<Product>() for the index of a name in ops/packed/'s PRODUCTS.
 template <class Body>

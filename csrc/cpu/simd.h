@@ -17,6 +17,12 @@
 #endif
 #endif
 
+#if defined(__AVX2__) && DNC_VECTOR_BYTES == 32
+#define DNC_AVX2
+#elif defined(__AVX512BW__) && DNC_VECTOR_BYTES == 64
+#define DNC_AVX512
+#endif
+
 #define DNC_INLINE inline __attribute__((always_inline))
 #define DNC_UNROLL _Pragma("GCC unroll 64")
 
@@ -70,6 +76,22 @@ DNC_INLINE void store(T* to, Vec<T> value, int64_t count) {
   T lanes[kLanes<T>];
   store(lanes, value);
   if (count > 0) std::memcpy(to, lanes, count * sizeof(T));
+}
+
+// A store that passes the caches by, and so need not read the line first. `to` is aligned.
+DNC_INLINE void stream(float* to, Vec<float> value) {
+#if defined(DNC_AVX512) || defined(DNC_AVX2)
+  asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Vec<float>*>(to)) : "v"(value));
+#else
+  store(to, value);
+#endif
+}
+
+// Makes this thread's streamed stores visible to the others.
+DNC_INLINE void finish_streaming() {
+#if defined(DNC_AVX512) || defined(DNC_AVX2)
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 // Adds the upper half to the lower until one lane is left.

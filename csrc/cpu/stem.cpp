@@ -1,123 +1,205 @@
 // A frozen stem's convolution and its signed pooling (see norm.h), with no map between them.
 //
-// The kernel_h input rows under an output row are interleaved into a strip (x, kernel_h, channel).
-// Each output pixel's patch is then one contiguous run of the strip, so the row is a single matrix
-// product with no im2col. Only the few rows under the pooling window are ever held.
+// A band of input rows is padded and narrowed. An output pixel's patch is then kernel_h contiguous
+// runs of the band, so a row is one matrix product with no im2col. Only the few rows under the
+// pooling window are ever held.
 #include <cmath>
-#include <vector>
 
-#include "arguments.h"
 #include "panel.h"
+#include "products.h"
 
 namespace dnc::cpu {
 namespace {
 
-struct Stem {
-  const float* x;        // (batch, in_h, in_w, in_channels)
-  const float* weights;  // (panels, kernel_w, kernel_h, in_channels, kPanel), times the signs
-  const float* signs;    // (panels · kPanel)
-  float* y;              // (batch, out_h, out_w, channels)
+constexpr int kWide = kPanel<float>, kStep = kLanes<float>, kRows = kTileRows;
+constexpr int64_t kBand = 32;  // pooled rows in a task, at most
+
+struct Shape {
   int64_t in_h, in_w, in_channels, kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w;
   int64_t conv_h, conv_w, out_h, out_w, channels, window, window_stride, window_pad;
+};
 
-  int64_t column() const { return kernel_h * in_channels; }  // one x of the strip
-  int64_t depth() const { return kernel_w * column(); }
-  int64_t width() const { return round_up(channels, kPanel<float>); }
-  int64_t strip_size() const { return round_up((in_w + 2 * pad_w) * column(), kPanel<float>); }
-  int64_t row_size() const { return conv_w * width(); }
+template <class Product>
+struct Stem : Shape {
+  static constexpr int kPer = Product::kPerWord;
+  using Value = std::conditional_t<kPer == 1, float, uint16_t>;
 
-  // `strip` comes with zeros in its padding columns.
-  void convolve_row(const float* image, int64_t row, float* __restrict strip, float* out) const {
-    for (int64_t i = 0; i < kernel_h; ++i) {
-      const int64_t source = row * stride_h - pad_h + i;
-      const bool inside = source >= 0 && source < in_h;
-      for (int64_t c = 0; c < in_channels; ++c) {
-        float* to = strip + pad_w * column() + i * in_channels + c;
-        for (int64_t at = 0; at < in_w; ++at)
-          to[at * column()] = inside ? image[(source * in_w + at) * in_channels + c] : 0;
+  int64_t run = kernel_w * in_channels, words = ceil_div(run, kPer);  // of a patch's row
+  int64_t width = round_up(channels, kWide), padded_w = round_up(conv_w, kRows);
+  int64_t pitch = round_up((padded_w * stride_w + kernel_w) * in_channels + 1, kWide);  // values
+  int64_t bands = ceil_div(out_h, kBand), band = ceil_div(out_h, bands);
+  int64_t panel_size = (1 + kernel_h * words) * kWide, row_size = padded_w * width;
+  int64_t band_size = ((band * window_stride + window) * stride_h + kernel_h) * pitch / kPer;
+
+  // kernels (kernel_h, run, channels) become panels of their units, then (kernel_h, words, kWide).
+  // Filters and units both take the sign of the channel's `scale`.
+  void pack(const float* kernels, const float* scale, float* filters) const {
+    for (int64_t c = 0; c < width; c += kStep) {
+      const auto tap = [&](int64_t i, int64_t d) {
+        return load(kernels + (i * run + d) * channels + c, d < run ? channels - c : 0);
+      };
+      Floats units = {};
+      for (int64_t d = 0; d < kernel_h * run; ++d)
+        units += tap(d / run, d % run) * tap(d / run, d % run);
+      for (int lane = 0; lane < kStep; ++lane) units[lane] = Product::unit(units[lane]);
+      units = load(scale + c, channels - c) < 0 ? -units : units;
+      float* to = filters + c / kWide * panel_size + c % kWide;
+      store(to, units);
+      for (int64_t i = 0; i < kernel_h; ++i) {
+        for (int64_t d = 0; d < run; d += kPer) {
+          Floats word = tap(i, d) / units;
+          if constexpr (kPer == 2)
+            word = floats_of(Product::pair(word, tap(i, d + 1) / units, broadcast(1.f)));
+          store(to += kWide, word);
+        }
       }
     }
-    for (int64_t c = 0; c < channels; c += kPanel<float>)
-      multiply<float>({strip, stride_w * column(), 1}, weights + c * depth(), conv_w, depth(),
-                      out + c, width(), false);
+  }
+
+  // Integers get one unit for a band, so large that no patch is longer than Int16::kLength.
+  float unit_of(const float* values, int64_t count) const {
+    if constexpr (!Product::kScaled) return 1;
+    Words most = {};  // as bits, so that NaN is the largest
+    for (int64_t at = 0; at < count; at += kStep) {
+      const Words size = bits_of(load(values + at, count - at)) & 0x7fffffff;
+      most = size > most ? size : most;
+    }
+    for (int lane = 1; lane < kStep; ++lane) most[0] = std::max<uint32_t>(most[0], most[lane]);
+    return Product::unit(floats_of(most)[0] * floats_of(most)[0] * kernel_h * run);
+  }
+
+  // Copies the image's rows from `top` to `end`, with their padding. Returns the unit.
+  float fill(const float* image, int64_t top, int64_t end, Value* rows) const {
+    const int64_t first = std::clamp<int64_t>(top, 0, in_h), last = std::clamp(end, first, in_h);
+    const int64_t line = in_w * in_channels, left = pad_w * in_channels;
+    const int64_t count = std::min(line, pitch - left);
+    const float unit = unit_of(image + first * line, (last - first) * line);
+    std::fill_n(rows, (end - top) * pitch, Value{});
+    for (int64_t y = first; y < last; ++y) {
+      Value* const to = rows + (y - top) * pitch + left;
+      for_vectors<float>(
+          count, DNC_VECTOR_BODY(at, n) {
+            const Floats values = load(image + y * line + at, n);
+            if constexpr (kPer == 1) {
+              store(to + at, values, n);
+            } else {
+              typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
+              const Words pairs = Product::pair(values, Floats{}, broadcast(1 / unit));
+              const Halves halves = __builtin_convertvector(pairs, Halves);
+              std::memcpy(to + at, &halves, std::min<size_t>(2 * n, sizeof halves));
+            }
+          });
+    }
+    return unit;
+  }
+
+  // out (padded_w, width), from the kernel_h rows from `rows` on.
+  __attribute__((noinline)) void convolve_row(const Value* rows, const float* filters,
+                                              float* out) const {
+    const int64_t step = stride_w * in_channels;
+    for (int64_t c = 0; c < width; c += kWide, filters += panel_size) {
+      for (int64_t x = 0; x < padded_w; x += kRows) {
+        typename Product::Sum left[kRows] = {}, right[kRows] = {};
+        const float* b = filters + kWide;
+        for (int64_t i = 0; i < kernel_h; ++i) {
+          const Value* a = rows + i * pitch + x * step;
+          for (const float* end = b + words * kWide; b < end; b += kWide, a += kPer) {
+            add_step<Product>(a, step, b, left, right);
+          }
+        }
+        DNC_UNROLL for (int r = 0; r < kRows; ++r) {
+          store(out + (x + r) * width + c, __builtin_convertvector(left[r], Floats));
+          store(out + (x + r) * width + c + kStep, __builtin_convertvector(right[r], Floats));
+        }
+      }
+    }
   }
 
   // Row r of the convolution lies at r % window in `ring`. This overwrites `tallest`.
-  void pool_row(const float* ring, int64_t first, int64_t end, float* tallest, float* out) const {
-    std::copy_n(ring + first % window * row_size(), row_size(), tallest);
-    for (int64_t r = first + 1; r < end; ++r) {
-      const float* row = ring + r % window * row_size();
-      for (int64_t i = 0; i < row_size(); i += kLanes<float>)
-        store(tallest + i, larger(load(tallest + i), load(row + i)));
-    }
-    for (int64_t at = 0; at < out_w; ++at) {
-      const int64_t left = at * window_stride - window_pad;
-      for (int64_t c = 0; c < channels; c += kLanes<float>) {
-        Vec<float> best = broadcast(-INFINITY);
-        for (int64_t j = std::max<int64_t>(left, 0); j < std::min(left + window, conv_w); ++j)
-          best = larger(best, load(tallest + j * width() + c));
-        store(out + at * channels + c, best * load(signs + c), channels - c);
+  void pool_row(const float* ring, int64_t first, int64_t end, const float* filters, float unit,
+                float* tallest, float* out) const {
+    const float* sofar = ring + first % window * row_size;
+    for (int64_t r = first + 1; r < end; ++r, sofar = tallest) {
+      const float* row = ring + r % window * row_size;
+      for (int64_t i = 0, size = row_size; i < size; i += kStep) {
+        store(tallest + i, larger(load(sofar + i), load(row + i)));
       }
     }
-  }
-
-  void run(int64_t image, float* scratch) const {
-    float *strip = scratch, *tallest = strip + strip_size(), *ring = tallest + row_size();
-    std::fill_n(strip, strip_size(), 0.0f);
-    for (int64_t row = 0, done = 0; row < out_h; ++row) {
-      const int64_t top = row * window_stride - window_pad, end = std::min(top + window, conv_h);
-      for (; done < end; ++done)
-        convolve_row(x + image * in_h * in_w * in_channels, done, strip,
-                     ring + done % window * row_size());
-      pool_row(ring, std::max<int64_t>(top, 0), end, tallest,
-               y + (image * out_h + row) * out_w * channels);
+    for (int64_t at = 0; at < out_w; ++at, out += channels) {
+      const int64_t left = at * window_stride - window_pad, right = std::min(left + window, conv_w);
+      const float *const from = sofar + std::max<int64_t>(left, 0) * width, *const to =
+                                                                                sofar +
+                                                                                right * width;
+      for_vectors<float>(
+          channels, DNC_VECTOR_BODY(c, n) {
+            Floats best = load(from + c);
+            for (const float* pixel = from + width; pixel < to; pixel += width)
+              best = larger(best, load(pixel + c));
+            store(out + c, best * load(filters + c / kWide * panel_size + c % kWide) * unit, n);
+          });
     }
   }
 
-  static Vec<float> larger(Vec<float> a, Vec<float> b) { return (b > a) | (b != b) ? b : a; }
+  static DNC_INLINE Floats larger(Floats a, Floats b) {  // keeps a NaN
+    const Floats most = b > a ? b : a;
+    return b != b ? b : most;
+  }
+
+  void operator()(const Arguments& args) const {
+    const float* const x = args.tensor("x").as<float>();
+    float* const y = args.tensor("y").as<float>();
+    const int64_t packed = width / kWide * panel_size,
+                  scratch = band_size + (1 + window) * row_size;
+    float* const filters = workspace<float>(packed + args.threads * scratch);
+    pack(args.tensor("filters").as<float>(), args.tensor("weight").as<float>(), filters);
+    parallel_for(args.tensor("x").size(0) * bands, args.threads, [&](int64_t task, int thread) {
+      const int64_t image = task / bands, first = task % bands * band,
+                    last = std::min(first + band, out_h);
+      float *const tallest = filters + packed + thread * scratch, *const ring = tallest + row_size;
+      Value* const rows = reinterpret_cast<Value*>(ring + window * row_size);
+      const auto above = [&](int64_t row) {
+        return std::max<int64_t>(row * window_stride - window_pad, 0);
+      };
+      const auto below = [&](int64_t row) {
+        return std::min(row * window_stride - window_pad + window, conv_h);
+      };
+      const float unit =
+          fill(x + image * in_h * in_w * in_channels, above(first) * stride_h - pad_h,
+               (below(last - 1) - 1) * stride_h - pad_h + kernel_h, rows);
+      for (int64_t row = first, done = above(first); row < last; ++row) {
+        for (; done < below(row); ++done) {
+          convolve_row(rows + (done - above(first)) * stride_h * pitch, filters,
+                       ring + done % window * row_size);
+        }
+        pool_row(ring, above(row), below(row), filters, unit, tallest,
+                 y + (image * out_h + row) * out_w * channels);
+      }
+    });
+  }
 };
 
 DNC_KERNEL(pooled_stem) {
   const Tensor &x = args.tensor("x"), &kernel = args.tensor("filters"), &y = args.tensor("y");
   const auto &stride = args.integers("stride"), &padding = args.integers("padding");
   const auto &size = args.integers("conv_size"), &window = args.integers("window");
-  Stem s = {.x = x.as<float>(),
-            .y = y.as<float>(),
-            .in_h = x.size(1),
-            .in_w = x.size(2),
-            .in_channels = x.size(3),
-            .kernel_h = kernel.size(2),
-            .kernel_w = kernel.size(1),
-            .stride_h = stride.at(0),
-            .stride_w = stride.at(1),
-            .pad_h = padding.at(0),
-            .pad_w = padding.at(1),
-            .conv_h = size.at(0),
-            .conv_w = size.at(1),
-            .out_h = y.size(1),
-            .out_w = y.size(2),
-            .channels = y.size(3),
-            .window = window.at(0),
-            .window_stride = window.at(1),
-            .window_pad = window.at(2)};
-  const float *filters = kernel.as<float>(), *scale = args.tensor("weight").as<float>();
-  constexpr int kWide = kPanel<float>;
-  const int64_t packed = s.width() * s.depth();
-  const int64_t scratch = s.strip_size() + (1 + s.window) * s.row_size();
-  float* weights = workspace<float>(packed + args.threads * scratch);
-  std::vector<float> signs(s.width());
-  std::fill_n(weights, packed, 0.0f);
-  for (int64_t c = 0; c < s.channels; ++c) {
-    signs[c] = scale[c] < 0 ? -1 : 1;
-    for (int64_t d = 0; d < s.depth(); ++d)
-      weights[(c / kWide * s.depth() + d) * kWide + c % kWide] =
-          signs[c] * filters[c * s.depth() + d];
-  }
-  s.weights = weights;
-  s.signs = signs.data();
-#pragma omp parallel for schedule(dynamic) num_threads(args.threads) firstprivate(s)
-  for (int64_t image = 0; image < x.size(0); ++image)
-    s.run(image, weights + packed + thread_number() * scratch);
+  const Shape shape{.in_h = x.size(1),
+                    .in_w = x.size(2),
+                    .in_channels = x.size(3),
+                    .kernel_h = kernel.size(0),
+                    .kernel_w = kernel.size(1),
+                    .stride_h = stride.at(0),
+                    .stride_w = stride.at(1),
+                    .pad_h = padding.at(0),
+                    .pad_w = padding.at(1),
+                    .conv_h = size.at(0),
+                    .conv_w = size.at(1),
+                    .out_h = y.size(1),
+                    .out_w = y.size(2),
+                    .channels = y.size(3),
+                    .window = window.at(0),
+                    .window_stride = window.at(1),
+                    .window_pad = window.at(2)};
+  with_product(args.integer("product"), [&]<class Product>() { Stem<Product>{shape}(args); });
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ def embed(
     Example:
         >>> features = embed(model, load_images("tiles"), size=64)
     """
-    network = FastPath(models.unwrapped(model), precision)
+    network = FastPath(models.unwrapped(model), precision, fixed=True)
     return _pass(model, partial(models.features, network), images, size, batch_size, progress)
 
 
@@ -74,7 +74,7 @@ def embed_maps(
     Example:
         >>> maps = embed_maps(model, load_images("birds"), size=84)
     """
-    images, network = as_image_set(images), FastPath(FeatureMaps(model), precision)
+    images, network = as_image_set(images), FastPath(FeatureMaps(model), precision, fixed=True)
     map_shape(model, size, images=len(images))
     return _pass(
         model, lambda x: network(x.flip(-1) if mirror else x), images, size, None, progress

@@ -51,8 +51,8 @@ class Chains:
             activation = "gelu"
         self.packed += 1
         self.norms += norm is not None
-        arguments = self._own(layer), layer.args[0], norm and self._own(norm), residual, activation
-        self._replace(chain, self._bound(run_packed), arguments)
+        step = partial(run_packed, self.packing, self._module(layer), norm and self._module(norm))
+        self._replace(chain, step, (layer.args[0], residual, activation))
 
     def _join_norm(self, norm: fx.Node) -> None:
         """[stem →] norm [→ add] [→ ReLU] [→ max-pool]."""
@@ -62,10 +62,11 @@ class Chains:
         (source,) = norm.all_input_nodes
         self.norms += 1
         if pool and residual is None and self._is_stem(source, chain):
-            arguments = self._own(source), self._own(norm), *source.args, relu, pool
-            self._replace([source, *chain], self._bound(run_stem), arguments)
+            step = partial(run_stem, self.packing, self._module(source), self._module(norm))
+            self._replace([source, *chain], step, (*source.args, relu, pool))
         else:
-            self._replace(chain, run_norm, (self._own(norm), source, residual, relu, pool))
+            step = partial(run_norm, self._module(norm))
+            self._replace(chain, step, (source, residual, relu, pool))
 
     def _take(self, chain: list[fx.Node], read: Callable[[fx.Node], Any]) -> Any:
         """Lengthens the chain by its next node, if `read` finds something in it."""
@@ -77,17 +78,9 @@ class Chains:
     def _take_add(self, chain: list[fx.Node]) -> Any:
         return self._take(chain, partial(self._residual, norm=chain[-1]))
 
-    def _own(self, node: fx.Node) -> fx.Node:
-        """A node whose value is the module that `node` calls."""
-        with self.graph.inserting_before(node):
-            return self.graph.get_attr(str(node.target))
-
-    def _bound(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return update_wrapper(partial(step, self.packing), step)
-
-    def _replace(self, chain: list[fx.Node], step: Callable[..., Any], arguments: Any) -> None:
+    def _replace(self, chain: list[fx.Node], step: partial[Any], arguments: Any) -> None:
         with self.graph.inserting_before(chain[-1]):
-            call = self.graph.call_function(step, arguments)
+            call = self.graph.call_function(update_wrapper(step, step.func), arguments)
             self.outputs.append(self.graph.call_function(operator.getitem, (call, 0)))
         call.meta["step"] = True
         chain[-1].replace_all_uses_with(self.outputs[-1])

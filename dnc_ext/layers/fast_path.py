@@ -8,10 +8,11 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.chains import Chains
+from dnc_ext.layers.program import Program
 from dnc_ext.layers.steps import Packing
 from dnc_ext.layers.tracing import UntraceableError, is_watched, trace
 from dnc_ext.ops.precision import check_precision, packs_products, resolve_precision
@@ -30,19 +31,25 @@ class FastPath(nn.Module):
     """Calls `model` through a graph, traced anew when its modules, modes or hooks change.
 
     The model's modules are shared and left as they are; those with hooks run as themselves.
-    `estimate` lets the atoms' gradient come from evenly spaced images of the batch.
+    `estimate` lets the atoms' gradient come from evenly spaced images of the batch. `fixed`
+    promises that nothing writes to the weights while this lives, so they are looked at only once.
     """
 
     def __init__(
-        self, model: nn.Module, precision: str = "float32", estimate: bool = False
+        self,
+        model: nn.Module,
+        precision: str = "float32",
+        estimate: bool = False,
+        fixed: bool = False,
     ) -> None:
         super().__init__()
         check_precision(precision)
         self.model, self.training = model, model.training
-        self._asked, self._packing = precision, Packing(estimate)
+        self._asked, self._packing = precision, Packing(estimate, fixed)
         self._state: list[tuple[Any, ...]] = []
-        self._traced: tuple[nn.Module, fx.Graph] | None = None
+        self._program: Program | None = None
         self._coverage, self._precision = Coverage(0), "float32"
+        self._autocast = self._dtype = torch.float32
         self._ran: dict[nn.Module, str] = {}
         self._trained = False
 
@@ -56,7 +63,7 @@ class FastPath(nn.Module):
     def dtype(self) -> torch.dtype:
         """The best dtype for inputs. float32 always serves."""
         self._refresh()
-        return torch.float32 if self._coverage.packed else DTYPES[self._precision]
+        return self._dtype
 
     @property
     def kernels(self) -> dict[str, int]:
@@ -74,19 +81,14 @@ class FastPath(nn.Module):
     fusion = coverage  # its name in release 0.1
 
     def forward(self, x: Tensor) -> Any:
-        dtype = self.dtype  # which refreshes the graph
+        self._refresh()
         self._packing.ran = {}
         if torch.is_grad_enabled() or not self._trained:
             self._ran, self._trained = self._packing.ran, torch.is_grad_enabled()
         # A CUDA graph must hold the casts of the weights, so autocast may not keep them.
-        autocast = partial(torch.autocast, x.device.type, dtype, cache_enabled=False)
-        with nullcontext() if dtype == torch.float32 else autocast():
-            if self._traced is None:
-                return self.model(x)
-            holder, graph = self._traced
-            interpreter = fx.Interpreter(holder, graph=graph)
-            interpreter.extra_traceback = False  # a layer's error keeps its own words
-            return interpreter.run(x)
+        autocast = partial(torch.autocast, x.device.type, self._autocast, cache_enabled=False)
+        with nullcontext() if self._autocast == torch.float32 else autocast():
+            return self.model(x) if self._program is None else self._program(x)
 
     def _refresh(self) -> None:
         first = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0))
@@ -94,17 +96,21 @@ class FastPath(nn.Module):
         state += [(module, module.training, is_watched(module)) for module in self.model.modules()]
         if state == self._state:
             return
-        precision = self._packing.precision = resolve_precision(self._asked, first.device)
+        precision = resolve_precision(self._asked, first.device)
         packs = first.dtype == torch.float32 and packs_products(precision, first.device)
         if not (packs and self._trace(packs=True)):  # a shallower graph may yet be traceable
             self._trace(packs=False)
-        self._precision = (
-            "float32" if precision == "int16" and not self._coverage.packed else precision
-        )
+        if self._coverage.packed:
+            self._precision, self._packing.precision = precision, precision
+            self._autocast = torch.float32
+        else:  # torch has no int16
+            self._precision = precision if precision in DTYPES else "float32"
+            self._packing.precision, self._autocast = "float32", DTYPES[self._precision]
+        self._dtype = torch.float32 if first.is_cpu else self._autocast
         self._state = state
 
     def _trace(self, packs: bool) -> bool:
-        self._traced = None
+        self._program = None
         try:
             holder, graph = trace(self.model, packs)
         except UntraceableError as error:
@@ -116,5 +122,5 @@ class FastPath(nn.Module):
         )
         self._coverage = Coverage(chains.norms, refusal, chains.packed)
         if chains.norms or chains.packed:
-            self._traced = holder, graph
+            self._program = Program(holder, graph)
         return True

@@ -1,6 +1,5 @@
 """What the fast path's graph calls. Each step gives a twin of its output: see `frozen_norm`."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +24,15 @@ class Packing:
     """What the packed layers of one fast path share."""
 
     estimate: bool
-    precision: str = "float32"
-    caches: dict[nn.Module, FilterCache] = field(default_factory=lambda: defaultdict(FilterCache))
+    fixed: bool
+    precision: str = "float32"  # of our kernels' products
+    caches: dict[nn.Module, FilterCache] = field(default_factory=dict)
     ran: dict[nn.Module, str] = field(default_factory=dict)  # each layer's kernel in this call
+
+    def cache(self, module: nn.Module) -> FilterCache:
+        if module not in self.caches:
+            self.caches[module] = FilterCache(self.fixed)
+        return self.caches[module]
 
     def sampling(self, images: int) -> int:
         steps = (step for least, step in SAMPLING.items() if self.estimate and images >= least)
@@ -45,12 +50,13 @@ def run_stem(packing: Packing, conv: Any, norm: Any, x: Tensor, relu: bool, pool
     if not can_pool_stem(x, conv.weight, norm.weight, conv.padding, pool):
         return run_norm(norm, conv.forward(x), None, relu, pool)
     packing.ran[conv] = "pooled_stem"
-    pooled = pooled_stem(x, conv.weight, norm.weight, conv.stride, conv.padding, pool)
+    options = conv.stride, conv.padding, pool, packing.precision
+    pooled = pooled_stem(x, conv.weight, norm.weight, *options)
     return run_norm(norm, pooled, None, relu, None)
 
 
 def run_packed(
-    packing: Packing, module: Any, x: Tensor, norm: Any, residual: Any, activation: str | None
+    packing: Packing, module: Any, norm: Any, x: Tensor, residual: Any, activation: str | None
 ) -> Twins:
     """activation(norm(module(x)) + residual), for a module that `is_packable`."""
     x = _after_pre_hooks(module, x)
@@ -70,24 +76,25 @@ def _packed(
     linear, divided = type(module) is nn.Linear, type(module) is AtomConv2d
     weight, atoms = (module.coefficients, module.atoms) if divided else (module.weight, None)
     norm = None if norm is None else _norm_of(norm)
-    vectors = [v for v in (module.bias, *(norm or ())[:4]) if v is not None]
+    bias, (channels, sources, *_) = module.bias, weight.shape
+    vectors = [v for v in (bias, *(norm or ())[:4]) if v is not None]
     if not (
         all(_is_plain(t) for t in (x, weight, atoms, residual, *vectors) if t is not None)
-        and all(v.shape == weight.shape[:1] and v.is_contiguous() for v in vectors)
-        and (x.shape[-1:] == weight.shape[1:] if linear else x.shape[1:-2] == weight.shape[1:2])
+        and all(v.shape == (channels,) and v.is_contiguous() for v in vectors)
+        and (x.shape[-1:] if linear else x.shape[1:-2]) == (sources,)
         and not (divided and (module.algorithm != "auto" or _trains(weight)))
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
     ):
         return None
-    maps = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2) if linear else x
-    options = LINEAR if linear else _options(module)
-    form = Form.choose(options, weight.shape[:2], maps.shape[2:], packing.precision)
-    shape = len(maps), len(weight), *form.out_size(maps.shape[2:])
+    maps = x.reshape(1, -1, 1, sources).permute(0, 3, 1, 2) if linear else x
+    options, (images, _, *size) = LINEAR if linear else _options(module), maps.shape
+    form = Form.choose(options, (channels, sources), size, packing.precision)
+    shape = images, channels, *form.out_size(size)
     if min(shape) < 1 or (residual is not None and residual.shape != shape):
         return None
-    layer = Layer(form, packing.caches[module], activation, packing.sampling(len(maps)))
-    y, twin = packed_conv(maps, weight, atoms, module.bias, norm, residual, layer)
+    layer = Layer(form, packing.cache(module), activation, packing.sampling(images))
+    y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = form.kernel
     if divided:
         module.note_plan(Plan(form.kernel, form.kernel), y.requires_grad)

@@ -12,7 +12,6 @@ from torch.nn.modules import module as torch_module
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.updated import UpdatedLayer
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 LEAST_CHANNELS = 8  # fewer do not fill a vector
 
 
@@ -33,7 +32,10 @@ def is_watched(module: nn.Module) -> bool:
         or own["_forward_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
-        or any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS)
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
     )
 
 

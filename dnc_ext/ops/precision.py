@@ -23,8 +23,6 @@ def resolve_precision(name: str, device: torch.device) -> str:
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     if native.backend(device) != "cpu" or targets.cpu_isa() == "portable":
         return "float32"
-    if _has_matrix_unit():
-        return "bfloat16"
     # Twice the multiply-adds of float32 in an instruction, as in bfloat16, and less rounding.
     return "int16" if native.available(device) else "float32"
 

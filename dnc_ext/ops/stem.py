@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dnc_ext.ops import native
 from dnc_ext.ops.norm import Window, empty_map, pooled_side, rows
-
-MAX_INPUT_CHANNELS = 4  # with more, oneDNN fills its vectors well
+from dnc_ext.ops.packed.form import PRODUCTS
+from dnc_ext.ops.registration import operator
 
 Pair = tuple[int, ...]
 
@@ -23,7 +23,7 @@ def can_pool_stem(x: Tensor, kernel: Tensor, weight: Tensor, padding: Pair, wind
         and not (torch.is_grad_enabled() and (x.requires_grad or kernel.requires_grad))
         and x.dim() == 4
         and x.numel() > 0
-        and x.shape[1] == kernel.shape[1] <= MAX_INPUT_CHANNELS
+        and x.shape[1] == kernel.shape[1]
         and len(kernel) == len(weight)
         and all(x.shape[2 + i] + 2 * padding[i] >= kernel.shape[2 + i] for i in (0, 1))
         and window.fits(1, 1)
@@ -38,41 +38,44 @@ def pooled_stem(
     stride: Pair,
     padding: Pair,
     window: Window,
+    precision: str = "float32",  # of the products: one of PRODUCTS
 ) -> Tensor:
     tensors = x.detach(), kernel.detach(), weight.detach()
-    pooled: Tensor = _pooled_stem(*tensors, stride, padding, window)
-    return pooled
+    return _pooled_stem(*tensors, PRODUCTS.index(precision), stride, padding, window)
 
 
-@torch.library.custom_op("dnc_ext::pooled_stem", mutates_args=())
+def _empty_output(
+    x: Tensor, kernel: Tensor, weight: Tensor, product: int, *options: Sequence[int]
+) -> Tensor:
+    stride, padding, window = options
+    sides = (pooled_side(n, Window(*window)) for n in _conv_size(x, kernel, stride, padding))
+    return empty_map(x, (len(x), len(kernel), *sides))
+
+
+@operator("pooled_stem", _empty_output)
 def _pooled_stem(
     x: Tensor,
     kernel: Tensor,
     weight: Tensor,
+    product: int,
     stride: Sequence[int],
     padding: Sequence[int],
     window: Sequence[int],
 ) -> Tensor:
-    y = _empty_output(x, kernel, weight, stride, padding, window)
+    y = _empty_output(x, kernel, weight, product, stride, padding, window)
     native.launch(
         "pooled_stem",
         x=rows(x),
-        filters=kernel.permute(0, 3, 2, 1).contiguous(),
+        filters=kernel.permute(2, 3, 1, 0).contiguous(),
         weight=weight,
         y=rows(y),
+        product=product,
         stride=stride,
         padding=padding,
         conv_size=_conv_size(x, kernel, stride, padding),
         window=window,
     )
     return y
-
-
-@_pooled_stem.register_fake
-def _empty_output(x: Tensor, kernel: Tensor, weight: Tensor, *options: Sequence[int]) -> Tensor:
-    stride, padding, window = options
-    sides = (pooled_side(n, Window(*window)) for n in _conv_size(x, kernel, stride, padding))
-    return empty_map(x, (len(x), len(kernel), *sides))
 
 
 def _conv_size(x: Tensor, kernel: Tensor, *options: Sequence[int]) -> list[int]:

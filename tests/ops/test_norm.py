@@ -149,6 +149,21 @@ def test_pooled_stem_matches_float64(size, kernel_size, stride, padding, channel
     torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-6), ("bfloat16", 5e-3), ("int16", 1e-3)]
+)
+@pytest.mark.parametrize(("channels", "side", "stride"), [(3, 7, 2), (1, 3, 1)])
+def test_a_tall_stem_at_each_precision(precision, tolerance, channels, side, stride):
+    x, kernel = torch.randn(3, channels, 150, 21), torch.randn(40, channels, side, side)
+    x[1] = kernel[1] = 1e6  # the longest patch, beside quiet images
+    tensors = x, kernel, torch.randn(40)
+    options = (stride, stride), (side // 2, side // 2), Window(3, 2, 1)
+    expected = pooled_stem_reference(*map(widened, tensors), *options)
+    error = pooled_stem(*tensors, *options, precision) - expected
+    for part in (0, slice(2, None)), (1, 1):
+        assert error[part].norm() < tolerance * expected[part].norm()
+
+
 def test_a_window_that_does_not_fit_is_torchs_error(device):
     x = random_map((1, 4, 1, 1), device).detach()
     with pytest.raises(RuntimeError, match="too small"):

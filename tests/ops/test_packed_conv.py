@@ -196,10 +196,10 @@ def test_any_change_moves_the_fingerprint():
     for at in (0, 33, 1 << 15, 70_002):
         changed.append(values.clone())
         changed[-1].view(torch.int32)[at] ^= 1
-    square = values[:64].view(8, 8)
-    changed += [square, square.T]
     assert len({int(operators.fingerprint(tensor)) for tensor in changed}) == len(changed)
     assert operators.fingerprint(values.clone()) == operators.fingerprint(values)
+    square = values[:64].view(8, 8)
+    assert FilterCache().key(square, None) != FilterCache().key(square.T, None)
 
 
 def test_the_ops_are_registered_with_true_fakes():

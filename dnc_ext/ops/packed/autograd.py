@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from dnc_ext.ops.conv.autograd import backward_op
 from dnc_ext.ops.norm import Norm
 from dnc_ext.ops.packed import operators
-from dnc_ext.ops.packed.filters import FilterCache, Key, key_of
+from dnc_ext.ops.packed.filters import FilterCache, Key
 from dnc_ext.ops.packed.form import Form
 
 
@@ -18,7 +18,7 @@ class Layer(NamedTuple):
 
     form: Form
     cache: FilterCache
-    activation: str | None = None  # "gelu" goes with no norm that trains
+    activation: str | None = None  # "gelu" goes with no norm and no residual
     sampling: int = 1  # the atoms' gradient is estimated from one image in this many
 
 
@@ -36,7 +36,7 @@ def packed_conv(
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in inputs):
         twins: tuple[Tensor, Tensor] = _PackedConv.apply(layer, *inputs)
         return twins
-    y, _ = _forward(layer, key_of(weight, atoms), False, *inputs)
+    y, _ = _forward(layer, layer.cache.key(weight, atoms), False, *inputs)
     return y, y
 
 
@@ -51,8 +51,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     filters = layer.cache.get(weight, atoms, layer.form, False, key)
     activation = operators.ACTIVATIONS.index(layer.activation)
-    y, trace = operators.forward(x, filters, layer.form, len(weight), traced, *epilogue, activation)
-    return y, trace
+    channels = weight.shape[0]
+    return operators.forward(x, filters, layer.form, channels, traced, *epilogue, activation)
 
 
 class _Needs(NamedTuple):
@@ -77,7 +77,8 @@ class _PackedConv(torch.autograd.Function):
         x, weight, atoms, _, norm_weight, _, _, variance, ctx.eps, _ = inputs
         needs = _Needs(*ctx.needs_input_grad)
         trains, traced = needs.weight or needs.atoms, needs.norm_weight or bool(layer.activation)
-        ctx.layer, ctx.shape, ctx.key = layer, x.shape, None if trains else key_of(weight, atoms)
+        ctx.layer, ctx.shape = layer, x.shape
+        ctx.key = None if trains else layer.cache.key(weight, atoms)
         y, trace = _forward(layer, ctx.key, traced, *inputs)
         sample = _sample(x, layer.sampling) if needs.atoms else x if needs.weight else None
         ctx.save_for_backward(
@@ -102,7 +103,7 @@ class _PackedConv(torch.autograd.Function):
             grad_sum, found["residual"], channels = operators.epilogue_backward(
                 grad_y, needs.residual, *epilogue
             )
-            found["norm_weight"], found["norm_bias"], found["bias"] = channels
+            found["norm_weight"], found["norm_bias"], found["bias"] = channels.unbind()
         if needs.x:
             filters = layer.cache.get(weight, atoms, form, True, ctx.key)
             found["x"] = operators.backward(grad_sum, filters, form, ctx.shape)
@@ -110,7 +111,7 @@ class _PackedConv(torch.autograd.Function):
             factors, kernel = (atoms, weight), "winograd" if form.tile else "fused"
             part, geometry = _sample(grad_sum, layer.sampling), (*form[2:8], 1)
             _, grad_atoms = backward_op(part, sample, *factors, geometry, kernel, False, True)
-            found["atoms"] = grad_atoms * (len(grad_y) / len(sample))
+            found["atoms"] = grad_atoms.mul_(ctx.shape[0] / sample.shape[0])
         if needs.weight:
             shape = *weight.shape[:2], *form[:2]
             options = form[2:4], form[4:6], form[6:8]

@@ -5,19 +5,25 @@ from torch import Tensor
 from dnc_ext.ops.packed.form import Form
 from dnc_ext.ops.packed.operators import fingerprint, pack_filters
 
-Key = tuple[int, ...]
-
-
-def key_of(weight: Tensor, atoms: Tensor | None) -> Key:
-    """By content, since a write through `.data` or by a fused optimiser leaves no other sign."""
-    return tuple(int(fingerprint(factor)) for factor in (weight, atoms) if factor is not None)
+Key = tuple[object, ...]
 
 
 class FilterCache:
-    """One layer's filters for each pass."""
+    """One layer's filters for each pass. `fixed` promises that nothing writes to its weights."""
 
-    def __init__(self) -> None:
+    def __init__(self, fixed: bool = False) -> None:
+        self._fixed = fixed
+        self._known: tuple[Tensor, Tensor | None, Key] | None = None
         self._kept: dict[bool, tuple[Form, Key, Tensor]] = {}
+
+    def key(self, weight: Tensor, atoms: Tensor | None) -> Key:
+        """By content: a write through `.data` or by a fused optimiser leaves no other sign."""
+        if self._known and self._known[0] is weight and self._known[1] is atoms:
+            return self._known[2]
+        factors = (weight,) if atoms is None else (weight, atoms)
+        key = tuple((f.shape, f.stride(), int(fingerprint(f.detach()))) for f in factors)
+        self._known = (weight, atoms, key) if self._fixed else None
+        return key
 
     def get(
         self, weight: Tensor, atoms: Tensor | None, form: Form, backward: bool, key: Key | None
@@ -26,9 +32,9 @@ class FilterCache:
         kept = self._kept.pop(backward, None)
         if kept is None or kept[:2] != (form, key):
             del kept  # before its successor takes memory
-            filters: Tensor = pack_filters(weight, atoms, form, backward)
+            filters = pack_filters(weight, atoms, form, backward)
             if key is None:
                 return filters
-            kept = form, key_of(weight, atoms) if backward else key, filters
+            kept = form, self.key(weight, atoms) if backward else key, filters
         self._kept[backward] = kept
         return kept[2]

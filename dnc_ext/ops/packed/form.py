@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 PRODUCTS = ("float32", "bfloat16", "int16")
@@ -41,9 +42,11 @@ class Form(NamedTuple):
         return self.product > 0
 
     def out_size(self, size: Sequence[int]) -> list[int]:
-        axes = zip(size, self[0:2], self[2:4], self[4:6], self[6:8], strict=True)
-        return [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
+        height = size[0] + 2 * self.pad_h - self.dilation_h * (self.kernel_h - 1)
+        width = size[1] + 2 * self.pad_w - self.dilation_w * (self.kernel_w - 1)
+        return [(height - 1) // self.stride_h + 1, (width - 1) // self.stride_w + 1]
 
+    @lru_cache(1024)  # noqa: B019, as a form is ten numbers
     def packed_size(self, in_channels: int, out_channels: int, backward: bool) -> int:
         """In 32-bit words."""
         sources, targets = (out_channels, in_channels) if backward else (in_channels, out_channels)

@@ -1,5 +1,6 @@
 """The packed convolution's dispatcher ops. Maps are float32 (N, C, H, W), best channels-last."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from dnc_ext.ops import native
 from dnc_ext.ops.norm import empty_map, rows
-from dnc_ext.ops.packed.form import Form
+from dnc_ext.ops.packed.form import WIDEST_PANEL, Form
+from dnc_ext.ops.registration import operator
 
 ACTIVATIONS = (None, "relu", "gelu")
 NO_EPILOGUE: dict[str, native.Argument] = {
@@ -18,21 +20,26 @@ NO_EPILOGUE: dict[str, native.Argument] = {
 }
 
 
-@torch.library.custom_op("dnc_ext::fingerprint", mutates_args=())
-def fingerprint(values: Tensor) -> Tensor:
-    """An int64 that changes with any bit of a float32 tensor, and with its layout."""
-    order = sorted(range(values.dim()), key=values.stride, reverse=True)  # as it lies: no copy
-    result = _empty_fingerprint(values)
-    native.launch("fingerprint", values=values.permute(order).contiguous().view(-1), result=result)
-    return result.bitwise_xor_(hash((*values.shape, *order)))
-
-
-@fingerprint.register_fake
 def _empty_fingerprint(values: Tensor) -> Tensor:
     return values.new_empty((), dtype=torch.int64)
 
 
-@torch.library.custom_op("dnc_ext::pack_filters", mutates_args=())
+@operator("fingerprint", _empty_fingerprint)
+def fingerprint(values: Tensor) -> Tensor:
+    """An int64 that changes with any bit of a float32 tensor, read in the order of its memory."""
+    if not values.is_contiguous():
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    result = _empty_fingerprint(values)
+    native.launch("fingerprint", values=values.contiguous().view(-1), result=result)
+    return result
+
+
+def _empty_filters(weight: Tensor, atoms: Any, form: Sequence[int], backward: bool) -> Tensor:
+    size = Form._make(form).packed_size(weight.shape[1], weight.shape[0], backward)
+    return weight.new_empty(size, dtype=torch.int32)
+
+
+@operator("pack_filters", _empty_filters)
 def pack_filters(
     weight: Tensor, atoms: Tensor | None, form: Sequence[int], backward: bool
 ) -> Tensor:
@@ -40,7 +47,7 @@ def pack_filters(
     filters = _empty_filters(weight, atoms, form, backward)
     native.launch(
         "pack_filters",
-        weight=weight.contiguous().view(*weight.shape[:2], -1),
+        weight=weight if weight.dim() == 3 and weight.is_contiguous() else _by_tap(weight),
         atoms=None if atoms is None else atoms.flatten(1).contiguous(),
         filters=filters,
         form=form,
@@ -49,13 +56,21 @@ def pack_filters(
     return filters
 
 
-@pack_filters.register_fake
-def _empty_filters(weight: Tensor, atoms: Any, form: Sequence[int], backward: bool) -> Tensor:
-    size = Form._make(form).packed_size(weight.shape[1], weight.shape[0], backward)
-    return weight.new_empty(size, dtype=torch.int32)
+def _by_tap(weight: Tensor) -> Tensor:
+    return weight.contiguous().view(*weight.shape[:2], -1)
 
 
-@torch.library.custom_op("dnc_ext::packed_conv", mutates_args=())
+def _empty_outputs(
+    x: Tensor, filters: Tensor, form: Sequence[int], channels: int, traced: bool, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    form, (batch, _, *size) = Form._make(form), x.shape
+    size = form.out_size(size)
+    words = math.ceil(channels / WIDEST_PANEL) * WIDEST_PANEL // (2 if form.narrow else 1)
+    trace = x.new_empty((batch, *size, words * traced), dtype=torch.int32)
+    return empty_map(x, (batch, channels, *size)), trace
+
+
+@operator("packed_conv", _empty_outputs)
 def forward(
     x: Tensor,
     filters: Tensor,
@@ -88,22 +103,16 @@ def forward(
         eps=eps,
         residual=rows(residual),
         activation=activation,
-        trace=rows(trace) if traced else None,
+        trace=trace if traced else None,
     )
     return y, trace
 
 
-@forward.register_fake
-def _empty_outputs(
-    x: Tensor, filters: Tensor, form: Sequence[int], channels: int, traced: bool, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    form = Form._make(form)
-    shape = len(x), channels, *form.out_size(x.shape[2:])
-    dtype = torch.bfloat16 if form.narrow else torch.float32
-    return empty_map(x, shape), empty_map(x, shape, dtype) if traced else x.new_empty(0)
+def _empty_gradient(grad_sum: Tensor, filters: Tensor, form: Any, shape: Sequence[int]) -> Tensor:
+    return empty_map(grad_sum, shape)
 
 
-@torch.library.custom_op("dnc_ext::packed_conv_backward", mutates_args=())
+@operator("packed_conv_backward", _empty_gradient)
 def backward(
     grad_sum: Tensor, filters: Tensor, form: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
@@ -114,12 +123,14 @@ def backward(
     return grad_x
 
 
-@backward.register_fake
-def _empty_gradient(grad_sum: Tensor, filters: Tensor, form: Any, shape: Sequence[int]) -> Tensor:
-    return empty_map(grad_sum, shape)
+def _empty_epilogue_gradients(
+    grad_y: Tensor, need_residual: bool, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_residual = empty_map(grad_y, grad_y.shape) if need_residual else grad_y.new_empty(0)
+    return empty_map(grad_y, grad_y.shape), grad_residual, grad_y.new_empty(3, grad_y.shape[1])
 
 
-@torch.library.custom_op("dnc_ext::epilogue_backward", mutates_args=())
+@operator("epilogue_backward", _empty_epilogue_gradients)
 def epilogue_backward(
     grad_y: Tensor,
     need_residual: bool,
@@ -137,7 +148,7 @@ def epilogue_backward(
         "epilogue_backward",
         grad_y=rows(grad_y),
         grad_twin=rows(grad_twin),
-        trace=rows(trace),
+        trace=trace,
         weight=weight,
         variance=variance,
         eps=eps,
@@ -147,11 +158,3 @@ def epilogue_backward(
         grad_channels=grad_channels,
     )
     return grad_sum, grad_residual, grad_channels
-
-
-@epilogue_backward.register_fake
-def _empty_epilogue_gradients(
-    grad_y: Tensor, need_residual: bool, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_residual = empty_map(grad_y, grad_y.shape) if need_residual else grad_y.new_empty(0)
-    return empty_map(grad_y, grad_y.shape), grad_residual, grad_y.new_empty(3, grad_y.shape[1])
