@@ -6,6 +6,7 @@ The libraries are "cpu", "cuda", and one for each csrc/cuda/conv_*.cu, such as "
 import sysconfig
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
@@ -18,10 +19,17 @@ from dnc_ext.ops.build import targets
 
 Argument = Tensor | int | float | Sequence[int] | None
 
-_libraries: dict[str, ModuleType] = {}
-_failures: dict[str, str] = {}
-_warned: set[str] = set()
-_card_faults: dict[torch.device, str | None] = {}
+
+@dataclass
+class Found:
+    """What this process has learned. A library's entry may be set beforehand, to stand in."""
+
+    libraries: dict[str, ModuleType | str] = field(default_factory=dict)  # or why it is missing
+    card_faults: dict[torch.device, str | None] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)  # of these backends
+
+
+found = Found()
 
 
 def backend(device: torch.device) -> str:
@@ -52,24 +60,25 @@ def source_hash(name: str) -> str:
 
 def library(name: str) -> ModuleType:
     """Library `name`, built if need be. A failure is kept, and raised each time."""
-    if name in _failures:
-        raise BuildError(_failures[name])
-    if name not in _libraries:
+    if name not in found.libraries:
         try:
             prebuilt = prebuilt_path(name)
             path = prebuilt if prebuilt.exists() else _build(target(name))
-            _libraries[name] = build.import_library(path)
+            found.libraries[name] = build.import_library(path)
         except BuildError as error:
-            _failures[name] = str(error)
+            found.libraries[name] = str(error)
             raise
-    return _libraries[name]
+    if isinstance(loaded := found.libraries[name], str):
+        raise BuildError(loaded)
+    return loaded
 
 
 def prepare(names: Iterable[str]) -> dict[str, str]:
     """Builds these libraries side by side, and loads none. Returns why each one failed that did."""
     wanted, failures = {}, {}
     for name in names:
-        if name not in _libraries and not prebuilt_path(name).exists():
+        loaded = not isinstance(found.libraries.get(name, ""), str)
+        if not (loaded or prebuilt_path(name).exists()):
             try:
                 wanted[name] = target(name)
             except BuildError as error:
@@ -89,8 +98,8 @@ def available(device: torch.device) -> bool:
         if name == "cuda":
             _check_card(device)
     except BuildError as error:
-        if name not in _warned:
-            _warned.add(name)
+        if name not in found.warned:
+            found.warned.add(name)
             warnings.warn(f"using torch's slower operations; {error}", DncWarning, stacklevel=2)
         return False
     return True
@@ -137,13 +146,13 @@ def _build(target: build.Target) -> Path:
 
 def _check_card(device: torch.device) -> None:
     """A library that loads may still not suit the driver or the card. One launch tells."""
-    if device not in _card_faults:
+    if device not in found.card_faults:
         try:
             launch_on(device, "ping", {})
-            _card_faults[device] = None
+            found.card_faults[device] = None
         except RuntimeError as error:
-            _card_faults[device] = first_line(error)
-    if fault := _card_faults[device]:
+            found.card_faults[device] = first_line(error)
+    if fault := found.card_faults[device]:
         raise BuildError(
             f"the CUDA kernels cannot run on {device} ({fault}). They need compute capability 7.5 "
             "or later, and an nvcc no newer than the driver."

@@ -102,6 +102,6 @@ def installed(folder, *flags):
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setitem(native._libraries, "cpu", library := Library(process))
+        patch.setitem(native.found.libraries, "cpu", library := Library(process))
         patch.setattr(targets, "cpu_isa", lambda: "portable")
         yield library

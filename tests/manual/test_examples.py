@@ -18,7 +18,7 @@ from tests.manual.pages import PAGES, blocks, spans
 
 INSTALLS = "it installs or builds"
 GPU = "it needs a GPU"
-TORCHRUN = "it needs torchrun; tests/test_distributed.py has two ranks"
+TORCHRUN = "it needs torchrun; tests/training/test_distributed.py has two ranks"
 PUBLISHED = "it needs a publisher's data set"
 BENCHMARK = "it is a benchmark"
 FRAGMENT = "it is a part of the reader's own extension"

@@ -32,8 +32,7 @@ def cache(monkeypatch, tmp_path):
     folder = tmp_path / "a cache $x"
     monkeypatch.setenv("DNC_EXT_CACHE", str(folder))
     monkeypatch.setattr(build, "PREBUILT", tmp_path / "prebuilt")
-    for name, empty in ("_libraries", {}), ("_failures", {}), ("_warned", set()):
-        monkeypatch.setattr(native, name, empty)
+    monkeypatch.setattr(native, "found", native.Found())
     return folder
 
 

@@ -67,7 +67,7 @@ def test_clang_without_openmp(monkeypatch, two_threads):
     target = native.target("cpu")
     assert "-fopenmp" not in target.compile + target.link
     path = build.build(replace(target, compile=(*target.compile, QUICKLY)))
-    monkeypatch.setitem(native._libraries, "cpu", build.import_library(path))
+    monkeypatch.setitem(native.found.libraries, "cpu", build.import_library(path))
     check_the_kernels()
 
 

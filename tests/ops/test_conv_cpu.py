@@ -151,6 +151,6 @@ def test_every_vector_width(vector_bytes, monkeypatch):
         sources=tuple(source for source in target.sources if source.stem in NATIVE),
         compile=(*target.compile, "-O1", f"-DDNC_VECTOR_BYTES={vector_bytes}", "-Wno-psabi"),
     )
-    monkeypatch.setitem(native._libraries, "cpu", build.import_library(build.build(target)))
+    monkeypatch.setitem(native.found.libraries, "cpu", build.import_library(build.build(target)))
     for name, shape in CASES:
         check(name, shape)

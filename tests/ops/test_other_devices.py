@@ -52,7 +52,7 @@ class StandIn(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def no_warning(monkeypatch):
-    monkeypatch.setattr(native, "_warned", {DEVICE.type})
+    monkeypatch.setattr(native.found, "warned", {DEVICE.type})
 
 
 @pytest.mark.parametrize(("size", "views"), [(3, 1), (33, 12), (224, 6)])

@@ -128,7 +128,7 @@ def test_other_vector_widths_on_models_of_the_instructions(vector_bytes, monkeyp
         sources=tuple(s for s in target.sources if s.stem.startswith(("packed", "epi", "finger"))),
         compile=(*target.compile, "-O0", f"-DDNC_VECTOR_BYTES={vector_bytes}", "-Wno-psabi"),
     )
-    monkeypatch.setitem(native._libraries, "cpu", build.import_library(build.build(target)))
+    monkeypatch.setitem(native.found.libraries, "cpu", build.import_library(build.build(target)))
     for precision in PRODUCTS:
         check(precision, 2, 48, 48, (5, 6))
         check(precision, 10, 16, 16, (2, 2))

@@ -86,8 +86,7 @@ def test_without_data_the_digits_get_their_preset(dnc_run, out):
 
 @pytest.mark.filterwarnings("always::dnc_ext.errors.DncWarning")
 def test_without_kernels_it_warns_once_and_says_so(dnc_run, data, out, monkeypatch):
-    monkeypatch.setattr(native, "_failures", {"cpu": "no compiler"})
-    monkeypatch.setattr(native, "_warned", set())
+    monkeypatch.setattr(native, "found", native.Found({"cpu": "no compiler"}))
     assert dnc_run(data, "--algorithm", "fused") == (1, "", ["error: no compiler"])
     status, _, log = dnc_run(data)
     assert status == 0

@@ -48,6 +48,5 @@ def install(monkeypatch, card="ampere"):
     simulated = cards.Card(f"simulated {card}", CARDS[card]["capability"], 3)
     monkeypatch.setattr(cards, "card_of", lambda device: simulated)
     for name in "cuda", *targets.convolution_libraries().values():
-        monkeypatch.setitem(native._libraries, name, library())
-        monkeypatch.delitem(native._failures, name, raising=False)
+        monkeypatch.setitem(native.found.libraries, name, library())
     return torch.device("cpu")
