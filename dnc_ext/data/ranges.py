@@ -18,16 +18,19 @@ FILLED = 1 / 3  # a picture that spans this much of its type's range keeps that 
 
 
 def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple[Range, ...] | None:
-    """For each channel, or None if the images have 8 bits. No-data and bad files are left out."""
-    samples, whites, windowed = [], set(), False
-    for raster, bands in _deep_images(source, shuffled, spec):
-        if raster.windowed:
-            windowed = True
-        else:
+    """For each channel, or None if most images have 8 bits: one stray file must not change what
+    the others mean. No-data and bad files are left out.
+    """
+    samples, whites, depths = [], set(), []
+    for raster, bands in _images(source, shuffled, spec):
+        depths.append(bands is not None)
+        if raster and bands is not None and not raster.windowed:
             samples.append(_sample(raster, bands, spec.channels))
             whites.add(1 if bands.dtype.kind == "f" else WHITE_16)
+    if not any(depths) or 2 * sum(depths) < len(depths):
+        return None
     if not samples:
-        return ((0.0, 1.0),) * spec.channels if windowed else None
+        return ((0.0, 1.0),) * spec.channels  # each has its own window
     white = float(max(whites))
     ranges = [_percentiles(column) for column in np.concatenate(samples).T]
     low, high = np.min(ranges), np.max(ranges)
@@ -37,19 +40,20 @@ def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple
     return tuple((a, b) if a < b else (min(a, 0.0), max(b, white)) for a, b in ranges)
 
 
-def _deep_images(
+def _images(
     source: Source, shuffled: Sequence[int], spec: InputSpec
-) -> Iterator[tuple[Raster, np.ndarray]]:
+) -> Iterator[tuple[Raster | None, np.ndarray | None]]:
+    """Each with its bands if it is deep. Of a file of 8 bits, only the header is read."""
     pixels = 0
     for count, index in enumerate(shuffled[:MOST_IMAGES], 1):
         request = Request(as_bands=bool(spec.bands), deep_only=True)
         with suppress(InputError), source.opened(index, request) as raster:
-            if raster and raster.deep:
-                pixels += raster.size[0] * raster.size[1]
-                yield raster, bands_of(raster, spec)
+            bands = bands_of(raster, spec) if raster and raster.deep else None
+            pixels += 0 if bands is None else bands[..., 0].size
+            yield raster, bands
         # A Dataset's items are alike, and asking for one may be costly.
-        is_bytes = not pixels and source.path(index) is None
-        if is_bytes or (count >= LEAST_IMAGES and pixels > MOST_PIXELS):
+        is_enough = count >= LEAST_IMAGES or not (pixels or source.path(index))
+        if is_enough and not 0 < pixels <= MOST_PIXELS:
             return
 
 

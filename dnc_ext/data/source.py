@@ -93,7 +93,10 @@ class Source(ABC):
                 yield block
                 done += len(block)
         except InputError as error:
-            if causes := self.named_faults(indices[done:], spec):
+            causes = self.named_faults(indices[done:], spec)
+            if 1 < len(causes) == min(len(indices), MOST_NAMED) and _alike(causes):
+                raise InputError(f"{error}; the other images are like it") from error.__cause__
+            if causes:
                 raise UnreadableImages(causes) from error.__cause__
             raise
 
@@ -134,3 +137,7 @@ class Source(ABC):
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _alike(causes: dict[str, str]) -> bool:
+    return len({cause.replace(where, "") for where, cause in causes.items()}) == 1

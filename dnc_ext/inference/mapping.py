@@ -82,7 +82,8 @@ def cover_of(
     classifier = learn(model, support, size=size, precision=precision, progress=progress)
     labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
     confidences, remarks = np.zeros(labels.shape, np.float32), Remarks(spec)
-    network, device = FastPath(models.unwrapped(model), precision), models.device_of(model)
+    network = FastPath(models.unwrapped(model), precision, fixed=True)
+    device = models.device_of(model)
     dtype = next((weight.dtype for weight in model.parameters()), torch.float32)
 
     def batches(tiles: Tiles) -> Iterator[tuple[np.ndarray, np.ndarray]]:

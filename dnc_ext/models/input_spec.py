@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, listed
 
 DEEP_WHITE = 2**15 - 1  # of decoded images that have a range: torch lacks most of uint16
 
@@ -90,14 +90,16 @@ class InputSpec:
         return torch.tensor([[1 / std for _, std in pairs], [-mean / std for mean, std in pairs]])
 
     def described(self) -> str:
-        """Its bands and range, as the flags that would give them."""
-        spans = [f"{low:g}:{high:g}" for low, high in self.range or ()]
-        flags = {
-            "--bands": self.bands,
-            "--rgb": self.visible and self.rgb().bands,
-            "--range": spans[:1] if len(set(spans)) == 1 else spans,
-        }
-        return " ".join(f"{k} {','.join(map(str, v))}" for k, v in flags.items() if v)
+        """Its bands and range, in words."""
+        numbers, spans = self.rgb().bands, [f"{low:g}:{high:g}" for low, high in self.range or ()]
+        shown = numbers and f"band{'s' * (len(numbers) > 1)} {','.join(map(str, numbers))}"
+        parts = [
+            f"{self.channels} bands, with {shown} as red, green and blue"
+            if self.visible
+            else shown,
+            spans and f"the {self.scale} range {listed(list(dict.fromkeys(spans)), 3)}",
+        ]
+        return ", and ".join(part for part in parts if part)
 
     def as_json(self) -> dict[str, Any]:
         """Without the fields that say nothing of 8-bit RGB."""
@@ -106,15 +108,15 @@ class InputSpec:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "InputSpec":
-        def listed(key: str, kind: Any) -> Any:
+        def items(key: str, kind: Any) -> Any:
             return None if stored.get(key) is None else tuple(map(kind, stored[key]))
 
         return cls(
             int(stored["size"]),
-            *(listed(key, float) for key in ("mean", "std")),
-            bands=listed("bands", int),
-            visible=listed("visible", int),
-            range=listed("range", lambda span: (float(span[0]), float(span[1]))),
+            *(items(key, float) for key in ("mean", "std")),
+            bands=items("bands", int),
+            visible=items("visible", int),
+            range=items("range", lambda span: (float(span[0]), float(span[1]))),
             scale=stored.get("scale", "fitted"),
         )
 

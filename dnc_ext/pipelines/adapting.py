@@ -110,7 +110,7 @@ def adapt(
         f"unlabeled images, at size {spec.size}, on {device}"
     )
     if spec.bands or spec.range:
-        log.info(f"Reading the images as with {spec.described()}")
+        log.info(f"Reading {spec.described()}")
     options = job.given(Conforming)
     options.update(size=spec.size, seed=job.seed, source=source)
     with timed(seconds, "conform"), dropping_if_empty(checkpoint), reusing_memory():

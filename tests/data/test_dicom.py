@@ -65,18 +65,21 @@ def test_a_file_is_what_pydicom_shows(name, ends):
         np.testing.assert_allclose(ours(sample(name)), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("change", ["inverted", "sigmoid", "table", "bare"])
+@pytest.mark.parametrize("change", ["inverted", "sigmoid", "table", "modality table", "bare"])
 def test_other_transforms_and_forms(tmp_path, change):
     header, ends = pydicom.dcmread(sample("MR_small_implicit.dcm")), (-32768, 32767)
     if change == "inverted":
         header.PhotometricInterpretation = "MONOCHROME1"
     elif change == "sigmoid":
         header.VOILUTFunction = "SIGMOID"
-    elif change == "table":
-        table, ends = pydicom.Dataset(), (0, 4095)
-        table.add_new("LUTDescriptor", "US", [2048, 100, 12])
-        table.add_new("LUTData", "OW", (np.arange(2048) ** 2 // 1024).astype("<u2").tobytes())
+    elif change.endswith("table"):
+        table, ends = pydicom.Dataset(), (0, 65535)
+        table.add_new("LUTDescriptor", "US", [2048, 100, 16])
+        table.add_new("LUTData", "OW", (np.arange(2048) ** 2 // 64).astype("<u2").tobytes())
         header.VOILUTSequence = [table]
+        if change == "modality table":
+            header.ModalityLUTSequence = [table]
+            del header.VOILUTSequence, header.WindowCenter, header.WindowWidth
     expected = rendered(header, *ends)
     if change == "bare":
         header.preamble, header.file_meta = None, pydicom.FileMetaDataset()

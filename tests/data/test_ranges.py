@@ -97,6 +97,20 @@ def test_a_16_bit_copy_gives_what_its_8_bits_do(tmp_path):
     np.testing.assert_allclose(*seen(tmp_path), atol=1e-4)
 
 
+def test_one_deep_file_among_photos_gives_the_set_no_range(tmp_path):
+    for index in range(3):
+        save(tmp_path / f"{index}.png")
+    images = load_images(written(tmp_path, near(400)))
+    assert images.input_spec(identity()).range is None
+    with pytest.warns(DncWarning, match=r"0\.tif has more than 8 bits, in a set that has 8"):
+        seen(tmp_path)
+
+
+def test_a_cause_that_all_images_share_is_said_once(tmp_path):
+    with pytest.raises(InputError, match=r"0\.tif: it has 13 bands.*other images are like it$"):
+        seen(written(tmp_path, *noise(3, SIZE, SIZE, 13)))
+
+
 def test_new_images_take_the_supports_scale(tmp_path):
     for name, level in ("dark", 400), ("bright", 3200):
         written(tmp_path / "support" / name, near(level, 1), near(level, 2))

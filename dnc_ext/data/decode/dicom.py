@@ -62,6 +62,8 @@ def _grey(pixels: Any, stored: np.ndarray, header: Any, windows: bool) -> Raster
         with np.errstate(over="ignore"):  # of a sigmoid
             shown = pixels.apply_windowing(values, header)
             black, white = pixels.apply_windowing(np.array([-FAR, FAR]), header)
+    elif windows and (table := header.get("ModalityLUTSequence")):  # its output is of no unit
+        shown, black, white = values, 0, 2 ** table[0].LUTDescriptor[2] - 1
     elif values.dtype == np.uint8:
         return Raster(values[..., None])
     else:
