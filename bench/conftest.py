@@ -13,7 +13,7 @@ import torch
 class Row:
     case: str
     seconds: dict[str, float]
-    ours: str
+    ours: str  # the slowest of ours
     peer: str | None  # the fastest of the peers
     notes: dict[str, str]
 
@@ -30,8 +30,8 @@ class Table:
 
     def verdicts(self):
         """(a line, whether its target is met) for the whole table."""
-        ours = self.rows[0].ours
-        if speeds := [row.speed(ours) for row in self.rows if row.peer]:
+        ours = " or ".join(dict.fromkeys(row.ours for row in self.rows))
+        if speeds := [row.speed(row.ours) for row in self.rows if row.peer]:
             peers = " or ".join(dict.fromkeys(row.peer for row in self.rows))
             figures = [("geometric mean", statistics.geometric_mean(speeds), self.ratio)]
             figures += [("worst case", min(speeds), self.each)] if self.each else []
@@ -39,7 +39,7 @@ class Table:
                 line = f"{ours} against {peers}, {name}: {speed:.2f}x"
                 yield _judged(line, f"{target:g}x", speed >= target) if target else (line, True)
         if self.limit:
-            worst = max(row.seconds[ours] for row in self.rows)
+            worst = max(row.seconds[row.ours] for row in self.rows)
             yield _judged(f"{ours}: {worst:.4g} s", f"{self.limit:g} s", worst <= self.limit)
 
 
@@ -65,30 +65,32 @@ def race(benchmark):
     """race(table, case, {name: callable}, ours=, peer=, ...) -> {name: seconds}.
 
     The runners take turns, so that a noisy neighbour slows them alike; each gets its median.
-    `peer` is a name, or several, of which the fastest counts. Targets: `ratio` for peer/ours as a
-    geometric mean over the table's cases, `each` for peer/ours in every case, and `limit` for our
-    seconds. `calls` says how many calls one run holds. Check results before racing.
+    `ours` and `peer` are each a name or several: our slowest meets their fastest. Targets: `ratio`
+    for peer/ours as a geometric mean over the table's cases, `each` for peer/ours in every case,
+    and `limit` for our seconds. `calls` says how many calls one run holds, for all or by name.
+    Check results before racing.
     """
 
     def run(
         table, case, runners, *, ours, peer=(), ratio=None, each=None, limit=None, rounds=7,
         calls=1, notes=None,
     ):  # fmt: skip
-        peers = [peer] if isinstance(peer, str) else peer or []
+        own, peers = ([n] if isinstance(n, str) else n or [] for n in (ours, peer))
+        counts = calls if isinstance(calls, dict) else dict.fromkeys(runners, calls)
         assert peers or not (ratio or each), "a ratio needs a peer"
         times = defaultdict(list)
 
         def turn(names):
             for name in names:
-                times[name].append(seconds_of(runners[name]) / calls)
+                times[name].append(seconds_of(runners[name]) / counts[name])
 
         turn(runners)  # warm-up
         times.clear()
-        others = [name for name in runners if name != ours]
+        others = [name for name in runners if name not in own]
         benchmark.group = table
-        benchmark.pedantic(lambda: turn([ours]), setup=lambda: turn(others), rounds=rounds)
+        benchmark.pedantic(lambda: turn(own), setup=lambda: turn(others), rounds=rounds)
         seconds = {name: statistics.median(times[name]) for name in runners}
-        peer = min(peers, key=seconds.get, default=None)
+        ours, peer = max(own, key=seconds.get), min(peers, key=seconds.get, default=None)
         benchmark.extra_info.update(table=table, case=case, seconds=seconds, ours=ours, peer=peer)
         row = Row(case, seconds, ours, peer, notes or {})
         TABLES.setdefault(table, Table(ratio, each, limit)).rows.append(row)

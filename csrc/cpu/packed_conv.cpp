@@ -259,7 +259,7 @@ void convolve(const Tiling& tiling, const float* filters, int threads) {
     for (int64_t index = plan.blocks * run / plan.runs; index < end; ++index) {
       const int64_t start = plan.first_row(index), stop = plan.first_row(index + 1);
       const int64_t coming = index + 1 < end ? plan.first_row(index + 2) - stop : 0;
-      const int count = stop - start, padded = round_up(count, kRows);
+      const int count = stop - start;
       const Grid::Cell corner = grid.cell(start);
       Grid::Cell ahead = grid.cell(stop);
       tiling.read(corner, count, a, stage);
@@ -283,13 +283,14 @@ void convolve(const Tiling& tiling, const float* filters, int threads) {
           grid.advance(ahead);
         }
         const int64_t chunks = std::max<int64_t>(ceil_div(layout.words, kChunk), 1);
-        const int64_t tiles = kPoints * ceil_div(channels, kWide) * chunks * (padded / kRows);
+        const int64_t tiles =
+            kPoints * ceil_div(channels, kTileWidth) * chunks * ceil_div(count, kRows);
         lookahead.quota = ceil_div(lookahead.end - list, tiles);
         const Sums sums{mine + sums_at, row_step, layout.group, first, channels};
         for (int point = 0; point < kPoints; ++point) {
-          for (int c = 0; c < channels; c += kWide) {
-            multiply_panel(a, point, padded, filters + layout.panel(point, first + c),
-                           sums.data + point * layout.group + c, row_step, lookahead);
+          for (int c = 0; c < channels; c += kTileWidth) {
+            multiply_panels(a, point, count, filters + layout.panel(point, first + c), channels - c,
+                            sums.data + point * layout.group + c, row_step, lookahead);
           }
         }
         tiling.write(corner, count, sums);

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "packed.h"
+#include "register_tile.h"
 
 namespace dnc::cpu::packed {
-
-constexpr int kRows = kTileRows;
 
 // A block's left operands: (point, register tile, line, kRows, kLine), so a tile is one stream.
 template <class Product>
@@ -65,48 +64,54 @@ struct Lookahead {
   }
 };
 
-// Words of a panel that stay in L1 while the rows pass.
-constexpr int64_t kChunk = 4096 / kWide;
+constexpr int kTileWidth = kMostPanels * kWide;
+constexpr int64_t kChunk = kWide < 32 ? 256 : 128;  // words of a panel that the rows pass at a time
 
-// out (rows, panel) = the rows at a point, times a panel. Rows come in whole register tiles.
+// out (rows, kTileWidth) = the rows at a point, times the panels of at most so many `channels`.
+// An odd number of rows takes one more.
 template <class Product>
-__attribute__((noinline)) void multiply_panel(const Operands<Product>& operands, int point,
-                                              int rows, const float* panel, float* out,
-                                              int64_t out_step, Lookahead& lookahead) {
-  const int64_t words = operands.words, points = operands.points;
-  const int64_t ahead_step = 4 * sizeof(float) * kWide / (rows / kRows);
+__attribute__((noinline)) void multiply_panels(const Operands<Product>& operands, int point,
+                                               int rows, const float* panels, int channels,
+                                               float* out, int64_t out_step, Lookahead& lookahead) {
+  const int64_t words = operands.words, points = operands.points, panel_step = (1 + words) * kWide;
+  const int64_t ahead_step = 4 * kWide / ceil_div(rows, kRows);
   const float* const data = operands.data + point * operands.point_step;
   const char** wanted = lookahead.next;
   for (int64_t w = 0; w == 0 || w < words; w += kChunk) {
-    const float* const first = panel + (1 + w) * kWide;
+    const float* const first = panels + (1 + w) * kWide;
     const float* const end = first + std::min(kChunk, words - w) * kWide;
-    const auto* ahead = reinterpret_cast<const char*>(std::max(end, first + 64 * kWide));
+    const float* ahead = w + kChunk < words ? end : panels + kMostPanels * panel_step;
     for (int top = 0; top < rows; top += kRows) {
       const char** const due = std::min(wanted + lookahead.quota, lookahead.end - 1);
-      const float* a = data + top * words + w * kRows;
-      typename Product::Sum left[kRows] = {}, right[kRows] = {};
-      for (const float* b = first; b < end; a += (kRows - 1) * kLine) {
-        _Pragma("GCC unroll 1") for (int quarter = 0; quarter < 4; ++quarter) {
-          __builtin_prefetch(ahead += ahead_step, 0, 2);  // the filters' next chunk
-          if (wanted < due) {
-            __builtin_prefetch(*wanted++, 0, 2);
-            __builtin_prefetch(*wanted++, 0, 2);
-          }
-          DNC_UNROLL for (int i = 0; i < kLine / 4; ++i, ++a, b += kWide) {
-            add_step<Product>(a, kLine, b, left, right);
-          }
-        }
-      }
-      const float* const units = operands.units + top * points + point;
-      const Floats column_units[] = {load(panel), load(panel + kStep)};
-      float* to = out + top * out_step;
-      DNC_UNROLL for (int r = 0; r < kRows; ++r, to += out_step) {
-        DNC_UNROLL for (int v = 0; v < 2; ++v) {
-          Floats sum = __builtin_convertvector(v ? right[r] : left[r], Floats);
-          if constexpr (Product::kScaled) sum = sum * column_units[v] * units[r * points];
-          store(to + v * kStep, w ? sum + load(to + v * kStep) : sum);
-        }
-      }
+      with_tile<Product>(
+          rows - top, channels, [&]<class Tile>(Tile tile) __attribute__((always_inline)) {
+            const float* a = data + top * words + w * kRows;
+            for (const float* b = first; b < end; a += (kRows - 1) * kLine) {
+              _Pragma("GCC unroll 1") for (int quarter = 0; quarter < 4;
+                                           ++quarter, ahead += ahead_step) {
+                DNC_UNROLL for (int p = 0; p < Tile::kPanels; ++p) {
+                  __builtin_prefetch(ahead + p * panel_step, 0, 2);  // the filters' next chunk
+                }
+                if (wanted < due) {
+                  DNC_UNROLL for (int i = 0; i < 2; ++i) __builtin_prefetch(*wanted++, 0, 2);
+                }
+                DNC_UNROLL for (int i = 0; i < kLine / 4; ++i, ++a, b += kWide) {
+                  tile.add(a, kLine, b, panel_step);
+                }
+              }
+            }
+            const float* const units = operands.units + top * points + point;
+            float* to = out + top * out_step;
+            DNC_UNROLL for (int r = 0; r < Tile::kCount; ++r, to += out_step) {
+              const float unit = Product::kScaled ? units[r * points] : 1;
+              DNC_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
+                Floats sum = tile.sum(r, v);
+                if constexpr (Product::kScaled)
+                  sum = sum * load(panels + tile.place(v, panel_step)) * unit;
+                store(to + v * kStep, w ? sum + load(to + v * kStep) : sum);
+              }
+            }
+          });
     }
   }
   lookahead.next = wanted;

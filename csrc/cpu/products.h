@@ -102,19 +102,6 @@ struct Int16 {
   }
 };
 
-// One step of a register tile: a word of each row, `step` apart from `a` on, times a panel's row.
-template <class Product, int kRows, class Value>
-DNC_INLINE void add_step(const Value* a, int64_t step, const float* b,
-                         typename Product::Sum (&left)[kRows],
-                         typename Product::Sum (&right)[kRows]) {
-  const Words low = bits_of(load(b)), high = bits_of(load(b + kLanes<float>));
-  DNC_UNROLL for (int r = 0; r < kRows; ++r) {
-    uint32_t word;
-    std::memcpy(&word, a + r * step, 4);
-    Product::add(left[r], right[r], broadcast(word), low, high);
-  }
-}
-
 // Calls body.operator()<Product>() for the index of a name in ops/packed/'s PRODUCTS.
 template <class Body>
 void with_product(int64_t index, Body body) {

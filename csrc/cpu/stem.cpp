@@ -5,13 +5,12 @@
 // pooling window are ever held.
 #include <cmath>
 
-#include "panel.h"
-#include "products.h"
+#include "register_tile.h"
 
 namespace dnc::cpu {
 namespace {
 
-constexpr int kWide = kPanel<float>, kStep = kLanes<float>, kRows = kTileRows;
+constexpr int kWide = kPanel<float>, kStep = kLanes<float>;
 constexpr int64_t kBand = 32;  // pooled rows in a task, at most
 
 struct Shape {
@@ -25,7 +24,7 @@ struct Stem : Shape {
   using Value = std::conditional_t<kPer == 1, float, uint16_t>;
 
   int64_t run = kernel_w * in_channels, words = ceil_div(run, kPer);  // of a patch's row
-  int64_t width = round_up(channels, kWide), padded_w = round_up(conv_w, kRows);
+  int64_t width = round_up(channels, kWide), padded_w = round_up(conv_w, 2);
   int64_t pitch = round_up((padded_w * stride_w + kernel_w) * in_channels + 1, kWide);  // values
   int64_t bands = ceil_div(out_h, kBand), band = ceil_div(out_h, bands);
   int64_t panel_size = (1 + kernel_h * words) * kWide, row_size = padded_w * width;
@@ -97,20 +96,24 @@ struct Stem : Shape {
   __attribute__((noinline)) void convolve_row(const Value* rows, const float* filters,
                                               float* out) const {
     const int64_t step = stride_w * in_channels;
-    for (int64_t c = 0; c < width; c += kWide, filters += panel_size) {
+    const int64_t panel_step = panel_size, out_step = width;
+    for (int64_t c = 0; c < width; c += kMostPanels * kWide, filters += kMostPanels * panel_step) {
       for (int64_t x = 0; x < padded_w; x += kRows) {
-        typename Product::Sum left[kRows] = {}, right[kRows] = {};
-        const float* b = filters + kWide;
-        for (int64_t i = 0; i < kernel_h; ++i) {
-          const Value* a = rows + i * pitch + x * step;
-          for (const float* end = b + words * kWide; b < end; b += kWide, a += kPer) {
-            add_step<Product>(a, step, b, left, right);
-          }
-        }
-        DNC_UNROLL for (int r = 0; r < kRows; ++r) {
-          store(out + (x + r) * width + c, __builtin_convertvector(left[r], Floats));
-          store(out + (x + r) * width + c + kStep, __builtin_convertvector(right[r], Floats));
-        }
+        with_tile<Product>(
+            padded_w - x, width - c, [&]<class Tile>(Tile tile) __attribute__((always_inline)) {
+              const float* b = filters + kWide;
+              for (int64_t i = 0; i < kernel_h; ++i) {
+                const Value* a = rows + i * pitch + x * step;
+                for (const float* end = b + words * kWide; b < end; b += kWide, a += kPer) {
+                  tile.add(a, step, b, panel_step);
+                }
+              }
+              DNC_UNROLL for (int r = 0; r < Tile::kCount; ++r) {
+                DNC_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
+                  store(out + (x + r) * out_step + c + v * kStep, tile.sum(r, v));
+                }
+              }
+            });
       }
     }
   }

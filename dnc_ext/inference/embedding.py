@@ -13,9 +13,9 @@ from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models.maps import FeatureMaps, require_maps
 from dnc_ext.progress import progress_bar
 
-# Input pixels in a batch: enough to fill a GPU; on a CPU, few enough to stay near the caches.
+# Input pixels in a batch: enough to fill a GPU and, on a CPU, to pay for reading the filters.
 GPU_BATCH_PIXELS = 256 * 224 * 224
-CPU_BATCH_PIXELS = 8 * 224 * 224
+CPU_BATCH_PIXELS = 24 * 224 * 224
 MAX_FEATURE_BYTES = 4 * 2**30
 
 
