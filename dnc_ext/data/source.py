@@ -23,7 +23,7 @@ from dnc_ext.errors import InputError, UnreadableImages, first_line
 from dnc_ext.models import InputSpec
 
 MAX_IMAGES = 1_500_000  # room for ImageNet
-BLOCK_IMAGES, BLOCK_PIXELS = 16, 2**20  # the most that a thread takes at a time
+BLOCK_IMAGES, BLOCK_VALUES = 16, 3 * 2**20  # the most that a thread takes at a time
 BLOCKS_AHEAD = 4  # for each thread
 TRIAL_SIZE = 8  # at which a JPEG decodes fastest
 MOST_NAMED = 1000  # past so many bad images the cause is a common one, and the search ends
@@ -87,7 +87,7 @@ class Source(ABC):
         def stacked(block: Sequence[int]) -> np.ndarray:
             return np.stack([self.read(index, spec, remarks) for index in block])
 
-        done, count = 0, max(1, min(BLOCK_IMAGES, BLOCK_PIXELS // spec.size**2))
+        done, count = 0, max(1, min(BLOCK_IMAGES, BLOCK_VALUES // (spec.channels * spec.size**2)))
         try:
             for block in self._in_threads(stacked, indices, count):
                 yield block

@@ -78,9 +78,13 @@ def test_a_hot_pixel_changes_almost_nothing(tmp_path):
     assert np.abs(change).max() < 0.01
 
 
-def test_twelve_bits_reach_the_model(tmp_path):
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("kind", ["tiff", "png", "jpeg2k"])
+def test_twelve_bits_reach_the_model(tmp_path, kind, bands):
     levels = np.arange(2000, 2000 + SIZE**2, dtype=np.uint16).reshape(SIZE, SIZE)
-    found = seen(written(tmp_path, levels), range=(0, 4095))
+    encode = getattr(imagecodecs, f"{kind}_encode")
+    (tmp_path / "0.png").write_bytes(encode(np.dstack([levels] * bands).squeeze()))
+    found = seen(tmp_path, range=(0, 4095))
     assert np.array_equal((4095 * found[0, 0]).round(), levels)
 
 
@@ -128,10 +132,12 @@ def test_every_form_of_bands_gives_the_same(tmp_path):
     for name, array in ("last", tile), ("first", planes):
         (tmp_path / name).mkdir()
         np.save(tmp_path / name / "0.npy", array)
+    (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(tile, planar=False))
     for images in (
         written(tmp_path / "contiguous", tile),
         written(tmp_path / "planar", planes, planarconfig="separate"),
         written(tmp_path / "pages", planes, planarconfig=None),
+        tmp_path / "a.jp2",
         tmp_path / "last",
         tmp_path / "first",
         [torch.tensor(planes)],
@@ -143,9 +149,9 @@ def test_every_form_of_bands_gives_the_same(tmp_path):
             np.testing.assert_allclose(found, planes[[3, 2, 1]] / 4095, atol=1e-4)
 
 
-def test_infrared_that_is_tagged_as_alpha_is_a_band(tmp_path):
-    tile = np.full((SIZE, SIZE, 4), (88, 90, 70, 96), np.uint8)
-    written(tmp_path, tile, photometric="rgb", extrasamples=["unassalpha"])
+@pytest.mark.parametrize("kind", ["tif", "jp2"])
+def test_infrared_that_is_tagged_as_alpha_is_a_band(tmp_path, kind):
+    Image.new("RGBA", (SIZE, SIZE), (88, 90, 70, 96)).save(tmp_path / f"0.{kind}")
     with pytest.raises(InputError, match="--bands all to use it, or --bands 1,2,3"):
         seen(tmp_path)
     assert (255 * seen(tmp_path, 4, bands="all")[0, :, 0, 0]).round().tolist() == [88, 90, 70, 96]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from dnc_ext.data.decode import arrays, dicom, pillow, tiff
+from dnc_ext.data.decode import arrays, dicom, jpeg2000, pillow, tiff
 from dnc_ext.data.decode.raster import Raster, Request
 from dnc_ext.errors import InputError
 
@@ -37,6 +37,8 @@ def read_file(path: Path, request: Request) -> Raster | None:
             return arrays.read_npy(path, request)
         if start.startswith((b"\x02\0", b"\x08\0")) and path.suffix.lower() in (".dcm", ".dicom"):
             return dicom.read_dicom(file, request)  # without a preamble
+        if start.startswith(jpeg2000.SIGNATURE) and (raster := jpeg2000.read(file, request)):
+            return raster
         try:
             return pillow.read_picture(file, request)
         except SyntaxError as error:

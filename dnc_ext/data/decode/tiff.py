@@ -43,7 +43,7 @@ def read_tiff(file: BinaryIO, request: Request) -> Raster | None:
         raster.premultiplied = last == (EXTRASAMPLE.ASSOCALPHA,)
         if (raster.premultiplied or last == (EXTRASAMPLE.UNASSALPHA,)) and not request.as_bands:
             if not (raster.premultiplied or is_cmyk):
-                _require_mask(samples, raster.georeferenced)
+                require_mask(samples, raster.georeferenced)
             samples, raster.alpha = samples[..., :-1], samples[..., -1]
         if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
             samples = (page.colormap.T >> 8).astype(np.uint8).take(samples[..., 0], axis=0)
@@ -64,7 +64,7 @@ def is_mask(alpha: np.ndarray, georeferenced: bool) -> bool:
     return np.count_nonzero(opaque) >= np.count_nonzero(alpha) * (0.95 if georeferenced else 0.5)
 
 
-def _require_mask(samples: np.ndarray, georeferenced: bool) -> None:
+def require_mask(samples: np.ndarray, georeferenced: bool) -> None:
     if not is_mask(samples[..., -1], georeferenced):
         others = ",".join(map(str, range(1, count := samples.shape[2])))
         raise InputError(
