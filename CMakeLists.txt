@@ -7,6 +7,7 @@ project(dnc_ext LANGUAGES CXX)
 
 set(known_isas portable avx2 avx512 avx512_vnni avx512_bf16)
 set(DNC_ISAS "" CACHE STRING "CPU libraries: some of ${known_isas}. Default: all that fit the target")
+set(DNC_OPTIMIZE -O3 CACHE STRING "The kernels' optimisation flag")
 option(DNC_CUDA "Build the CUDA library too, for CMAKE_CUDA_ARCHITECTURES" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -56,7 +57,7 @@ function(add_kernels name sources)
   Python_add_library(${name} MODULE WITH_SOABI ${sources} $<TARGET_OBJECTS:bindings>)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME "${name}-${digest}")
   target_include_directories(${name} PRIVATE csrc)
-  target_compile_options(${name} PRIVATE -O3 ${ARGN})
+  target_compile_options(${name} PRIVATE ${DNC_OPTIMIZE} ${ARGN})
   install(TARGETS ${name} DESTINATION prebuilt)
 endfunction()
 

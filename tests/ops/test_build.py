@@ -263,7 +263,10 @@ def test_the_avx512_form_compiles():
 def test_a_wheel_with_a_cmake_library_runs_without_a_compiler(tmp_path):
     """The wheel holds every source; CMake's portable library serves it, outside the checkout."""
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "prebuilt"))
+    for folder in "dnc_ext", "csrc":
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("prebuilt"))
+    for file in "CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml", "setup.py":
+        shutil.copy(ROOT / file, source)
 
     def run(*command, cwd=tmp_path, **environment):
         result = subprocess.run(
@@ -281,7 +284,7 @@ def test_a_wheel_with_a_cmake_library_runs_without_a_compiler(tmp_path):
     import cmake
 
     program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
-    options = f"-DPython_EXECUTABLE={sys.executable}", "-DDNC_ISAS=portable"
+    options = f"-DPython_EXECUTABLE={sys.executable}", "-DDNC_ISAS=portable", "-DDNC_OPTIMIZE=-O0"
     run(program, "-S", source, "-B", "build", *options, PYTHONPATH=str(site))
     run(program, "--build", "build", "-j", "2")
     run(program, "--install", "build")
