@@ -13,7 +13,7 @@ from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
 from dnc_ext.ops.stem import can_pool_stem, pooled_stem
 
-SAMPLING = {32: 8, 16: 4}  # from a batch of 32, an estimate takes one image in 8
+SAMPLING, LEAST_SAMPLE = 4, 4  # an estimate takes one image in so many, if that leaves enough
 LINEAR = (1, 1, 1, 1, 0, 0, 1, 1)  # a linear layer's options, as a convolution's
 
 Twins = tuple[Tensor, Tensor]
@@ -34,9 +34,8 @@ class Packing:
             self.caches[module] = FilterCache(self.fixed)
         return self.caches[module]
 
-    def sampling(self, images: int) -> int:
-        steps = (step for least, step in SAMPLING.items() if self.estimate and images >= least)
-        return max(steps, default=1)
+    def sample(self, images: int) -> int | None:
+        return images // SAMPLING if self.estimate and images // SAMPLING >= LEAST_SAMPLE else None
 
 
 def run_norm(
@@ -93,7 +92,7 @@ def _packed(
     shape = images, channels, *form.out_size(size)
     if min(shape) < 1 or (residual is not None and residual.shape != shape):
         return None
-    layer = Layer(form, packing.cache(module), activation, packing.sampling(images))
+    layer = Layer(form, packing.cache(module), activation, packing.sample(images))
     y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = form.kernel
     if divided:

@@ -152,15 +152,16 @@ def test_the_callers_autocast_is_followed():
         assert FastPath(model)(x).dtype == model(x).dtype == torch.bfloat16
 
 
-def test_an_estimate_changes_only_the_atoms_gradient():
+def test_an_estimate_changes_only_the_atoms_gradient_and_little():
     model, x = divided_resnet(), torch.randn(32, 3, 16, 16)
-    atoms, scale = model.layer2[0].conv2.atoms, model.bn1.weight
-    estimated = torch.autograd.grad(FastPath(model, estimate=True)(x).sum(), (atoms, scale))
-    torch.testing.assert_close(
-        estimated[1], torch.autograd.grad(FastPath(model)(x).sum(), scale)[0]
+    wanted = model.layer2[0].conv2.atoms, model.layer2[0].conv1.atoms, model.bn1.weight
+    estimated, exact = (
+        torch.autograd.grad(FastPath(model, estimate=estimate)(x).sum(), wanted)
+        for estimate in (True, False)
     )
-    (of_sample,) = torch.autograd.grad(8 * model(x[::8]).sum(), atoms)
-    assert (estimated[0] - of_sample).norm() < 1e-4 * of_sample.norm()
+    errors = [(a - b).norm() / b.norm() for a, b in zip(estimated, exact, strict=True)]
+    assert all(0 < error < 0.3 for error in errors[:2])
+    assert errors[2] == 0
 
 
 def test_a_convolution_with_a_pre_hook_stays_packed():

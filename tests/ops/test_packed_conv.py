@@ -1,6 +1,7 @@
 """The packed convolution against torch's operations in float64."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -181,13 +182,31 @@ def test_gelu_holds_far_into_both_tails():
     torch.testing.assert_close(*grads, rtol=0, atol=1e-6)
 
 
-def test_the_estimate_is_the_sampled_images_gradient_scaled_up():
-    x, weight = torch.randn(10, 16, 5, 5), torch.randn(16, 16, 9)
-    atoms, grad = torch.randn(9, 3, 3, requires_grad=True), torch.randn(10, 16, 5, 5)
-    layer = layer_for(x, weight, "float32", sampling=4)
-    packed_conv(x, weight, atoms, None, None, None, layer)[0].backward(grad)
-    y = F.conv2d(x[::4], torch.einsum("nck,kij->ncij", weight, atoms), padding=1)
-    assert_near(atoms.grad, torch.autograd.grad(y, atoms, grad[::4] * 10 / 3)[0], 1e-4)
+def filter_gradient(x, grad):
+    return torch.einsum("icyx,inyx->nc", x.double(), grad.double())
+
+
+def test_a_sample_estimates_without_bias_and_with_little_noise():
+    """As in a network: inputs share a mean, and a few images have most of the gradient."""
+    x = torch.randn(40, 5, 15, 15) + 3 * torch.randn(5, 15, 15)
+    grad = torch.randn(40, 3, 15, 15) * torch.randn(40, 1, 1, 1).exp()
+    exact, orders = filter_gradient(x, grad), [torch.randperm(40) for _ in range(200)]
+    ours, plain = (
+        torch.stack([filter_gradient(*take(x[order], grad[order])) for order in orders]) - exact
+        for take in (partial(operators.sample_images, count=10), lambda x, g: (x[:10], 4 * g[:10]))
+    )
+    assert ours.norm() < 0.3 * plain.norm()
+    assert ours.mean(0).norm() < 0.25 * ours.norm() / len(ours) ** 0.5
+
+
+@pytest.mark.parametrize("loud", [0, 3, 4])
+def test_a_sample_is_exact_if_it_can_hold_every_image_with_a_gradient(loud):
+    x, grad = torch.randn(12, 7, 3, 3), torch.randn(12, 2, 3, 3)
+    grad[loud:] = 0
+    found = filter_gradient(*operators.sample_images(x, grad, 4))
+    torch.testing.assert_close(found, filter_gradient(x, grad), atol=1e-5, rtol=0)
+    grad[7, 0] = torch.nan
+    assert filter_gradient(*operators.sample_images(x, grad, 4))[0].isnan().all()
 
 
 def test_any_change_moves_the_fingerprint():
@@ -213,6 +232,7 @@ def test_the_ops_are_registered_with_true_fakes():
         "pack_filters": (weight, None, form, True),
         "packed_conv": forward,
         "packed_conv_backward": (y, turned, form, list(x.shape)),
+        "sample_images": (x, y, 1),
         "epilogue_backward": (y, True, None, trace, None, None, 0.0, 1),
     }
     for name, arguments in calls.items():

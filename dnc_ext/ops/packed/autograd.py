@@ -19,7 +19,7 @@ class Layer(NamedTuple):
     form: Form
     cache: FilterCache
     activation: str | None = None  # "gelu" goes with no norm and no residual
-    sampling: int = 1  # the atoms' gradient is estimated from one image in this many
+    sample: int | None = None  # how many images the atoms' gradient is estimated from
 
 
 def packed_conv(
@@ -70,7 +70,7 @@ class _Needs(NamedTuple):
 
 
 class _PackedConv(torch.autograd.Function):
-    """Saves the trace and, only where the filters train, the images of x that they learn from."""
+    """Saves the trace and, only where the filters train, x."""
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, *inputs: Any) -> tuple[Tensor, Tensor]:
@@ -80,9 +80,8 @@ class _PackedConv(torch.autograd.Function):
         ctx.layer, ctx.shape = layer, x.shape
         ctx.key = None if trains else layer.cache.key(weight, atoms)
         y, trace = _forward(layer, ctx.key, traced, *inputs)
-        sample = _sample(x, layer.sampling) if needs.atoms else x if needs.weight else None
         ctx.save_for_backward(
-            sample, weight, atoms, trace if traced else None, norm_weight, variance
+            x if trains else None, weight, atoms, trace if traced else None, norm_weight, variance
         )
         ctx.set_materialize_grads(False)
         return y, y.detach()
@@ -94,7 +93,7 @@ class _PackedConv(torch.autograd.Function):
         grad_y, grad_twin = grads if grads[0] is not None else reversed(grads)
         if grad_y is None:
             return (None,) * len(needs)
-        sample, weight, atoms, trace, norm_weight, variance = ctx.saved_tensors
+        x, weight, atoms, trace, norm_weight, variance = ctx.saved_tensors
         found: dict[str, Tensor] = {"residual": grad_y}
         grad_sum = grad_y
         if needs.bias or any(part is not None for part in (grad_twin, trace, norm_weight)):
@@ -108,18 +107,14 @@ class _PackedConv(torch.autograd.Function):
             filters = layer.cache.get(weight, atoms, form, True, ctx.key)
             found["x"] = operators.backward(grad_sum, filters, form, ctx.shape)
         if needs.atoms:
-            factors, kernel = (atoms, weight), "winograd" if form.tile else "fused"
-            part, geometry = _sample(grad_sum, layer.sampling), (*form[2:8], 1)
-            _, grad_atoms = backward_op(part, sample, *factors, geometry, kernel, False, True)
-            found["atoms"] = grad_atoms.mul_(ctx.shape[0] / sample.shape[0])
+            part, grad_part = x, grad_sum
+            if layer.sample is not None:
+                part, grad_part = operators.sample_images(x, grad_sum, layer.sample)
+            options = (*form[2:8], 1), "winograd" if form.tile else "fused", False, True
+            _, found["atoms"] = backward_op(grad_part, part, atoms, weight, *options)
         if needs.weight:
             shape = *weight.shape[:2], *form[:2]
-            options = form[2:4], form[4:6], form[6:8]
-            grad_weight = torch.nn.grad.conv2d_weight(sample, shape, grad_sum, *options)
+            steps = form[2:4], form[4:6], form[6:8]
+            grad_weight = torch.nn.grad.conv2d_weight(x, shape, grad_sum, *steps)
             found["weight"] = grad_weight.reshape(weight.shape)
         return tuple(found[name] if need else None for name, need in needs._asdict().items())
-
-
-def _sample(images: Tensor, step: int) -> Tensor:
-    """Evenly spaced, so that each part of a batch has its share. A copy lets the rest be freed."""
-    return images if step == 1 else images[::step].clone(memory_format=torch.channels_last)

@@ -158,3 +158,16 @@ def epilogue_backward(
         grad_channels=grad_channels,
     )
     return grad_sum, grad_residual, grad_channels
+
+
+def _empty_sample(x: Tensor, grad: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return empty_map(x, (count + 1, *x.shape[1:])), empty_map(grad, (count + 1, *grad.shape[1:]))
+
+
+@operator("sample_images", _empty_sample)
+def sample_images(x: Tensor, grad: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`count` + 1 inputs and output gradients, whose filter gradient estimates the batch's."""
+    x_sample, grad_sample = _empty_sample(x, grad, count)
+    sample = {"x_sample": rows(x_sample), "grad_sample": rows(grad_sample)}
+    native.launch("sample_images", x=rows(x), grad=rows(grad), **sample)
+    return x_sample, grad_sample
