@@ -20,21 +20,24 @@ import tifffile
 from PIL import Image
 
 CLASSES = 10
-DISTINCT = 5000  # small images; the rest are hard links to them
 PHOTO = 4000, 3000
 PHOTOS = 16  # of each format
 SMALL_SETS = {"10k": 10_000, "100k": 100_000}
-PREDICT = "--support support --size 48"
+PREDICT = "--support support --size 48 --no-cache"
+SUGGEST = "suggest 100k --size 32 --count 40"  # the first fills the cache, which the second uses
 SIMCLR = "--size 224 --recipe simclr --steps 3"
 COMMANDS = (
     *(f"adapt {name} --size 48 --steps 10" for name in SMALL_SETS),
     *(f"adapt {name} {SIMCLR}" for name in SMALL_SETS),
     "run 100k --size 32 --steps 10",
     *(f"predict {name} {PREDICT}" for name in SMALL_SETS),
-    *(f"embed {name} --size 224" for name in ("jpeg", "png", "tiff16")),
+    SUGGEST,
+    f"{SUGGEST} --support support",
+    *(f"embed {name} --size 224 --no-cache" for name in ("jpeg", "png", "tiff16")),
     "adapt jpeg --size 224 --steps 3",
 )
 OUTPUTS = {"adapt": "out.safetensors", "predict": "out.csv", "embed": "out.npz", "run": "out"}
+OUTPUTS["suggest"] = "todo.csv"
 
 
 def scene(seed: int, size: tuple[int, int]) -> np.ndarray:
@@ -59,8 +62,8 @@ def write_photo(path: Path, seed: int) -> None:
 
 # The count, the distinct ones among them, the suffix and the writer.
 SETS: dict[str, tuple[int, int, str, Callable[[Path, int], None]]] = {
-    "support": (5 * CLASSES, DISTINCT, "jpg", write_small),
-    **{name: (count, DISTINCT, "jpg", write_small) for name, count in SMALL_SETS.items()},
+    "support": (5 * CLASSES, 5 * CLASSES, "jpg", write_small),
+    **{name: (count, count, "jpg", write_small) for name, count in SMALL_SETS.items()},
     "jpeg": (PHOTOS, 2, "jpg", write_photo),
     "png": (PHOTOS, 1, "png", write_photo),
     "tiff16": (PHOTOS, 1, "tif", write_photo),

@@ -6,8 +6,10 @@ from .adapt import prepare as prepare
 from .adapt import save_adapter as save_adapter
 from .data import load_images as load_images
 from .fewshot import evaluate as evaluate
+from .inference import check as check
 from .inference import embed as embed
 from .inference import predict as predict
+from .inference import suggest as suggest
 from .inference.export import export as export
 from .inference.mapping import map_scene as map_scene
 from .layers import AtomConv2d as AtomConv2d

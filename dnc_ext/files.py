@@ -30,11 +30,18 @@ def writing_atomically(path: StrPath) -> Iterator[BinaryIO]:
 
 def write_folder_atomically(path: Path, contents: Mapping[str, bytes]) -> None:
     """A new folder that appears with all of its files."""
-    with _staged(path) as partial:
-        partial.mkdir()
+    with staging_folder(path) as partial:
         for name, content in contents.items():
             with _synced(partial / name) as file:
                 file.write(content)
+
+
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder that becomes `path`, which is new or empty, if the block ends well."""
+    with _staged(path) as partial:
+        partial.mkdir()
+        yield partial
 
 
 def remove_leftovers(*paths: Path) -> None:

@@ -1,7 +1,8 @@
 """The commands that lead from a folder of images to a classifier."""
 
+from dnc_ext.cli.checked import check_text
 from dnc_ext.cli.printing import Show
-from dnc_ext.settings.everyday import Adapt, Embed, Export, Map, Predict
+from dnc_ext.settings.everyday import Adapt, Check, Embed, Export, Map, Predict, Suggest
 
 
 def adapt(job: Adapt, show: Show) -> None:
@@ -15,8 +16,30 @@ def adapt(job: Adapt, show: Show) -> None:
         show(result, "")
 
 
+def suggest(job: Suggest, show: Show) -> None:
+    """Choose what to label. First come images that cover the set; with labels, doubtful ones.
+
+    Example: dnc suggest photos --adapter leaves.safetensors --labels first.csv --out second.csv
+    """
+    from dnc_ext.pipelines.labeling import run_suggesting, suggestions_csv
+
+    result = run_suggesting(job)
+    show(result, "" if job.out else suggestions_csv(result))
+
+
+def check(job: Check, show: Show) -> None:
+    """Say how good the classifier of some labels is, class by class, and what would improve it.
+
+    Example: dnc check labeled --adapter leaves.safetensors --out check.html
+    """
+    from dnc_ext.pipelines.labeling import run_checking
+
+    result = run_checking(job)
+    show(result, check_text(result))
+
+
 def predict(job: Predict, show: Show) -> None:
-    """Classify images by a few labeled ones, and write a CSV of file, class and confidence.
+    """Classify images by a few labeled ones, and write a CSV of each one's class and scores.
 
     Example: dnc predict photos --support labeled --adapter leaves.safetensors --out classes.csv
     """
@@ -56,4 +79,4 @@ def export(job: Export, show: Show) -> None:
     show(run_exporting(job), "")
 
 
-COMMANDS = [adapt, predict, map_, embed, export]
+COMMANDS = [adapt, suggest, check, predict, map_, embed, export]

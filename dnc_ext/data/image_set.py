@@ -79,6 +79,12 @@ class ImageSet:
         return [self._source.path(index) for index in self._indices]
 
     @property
+    def whole_files(self) -> list[Path] | None:
+        """`paths`, if each image is all of a file, so that the file tells what it shows."""
+        files = list(filter(None, self.paths))
+        return files if len(files) == len(self) and type(self._source).crop is Source.crop else None
+
+    @property
     def classes(self) -> list[str]:
         return [] if isinstance(self._labeling, str) else self._labeling[0]
 
@@ -120,6 +126,12 @@ class ImageSet:
         subset._whole = self._whole or self
         return subset
 
+    def in_folders(self) -> "ImageSet":
+        """Of a folder's images, those that lie in a subfolder, as if there were no others."""
+        source = copy.copy(self._source)
+        source.names = [name for name in self.names if "/" in name]
+        return ImageSet(source, reading=self._reading)
+
     def at_most(self, per_class: int | None) -> "ImageSet":
         """A fixed random choice of at most so many images of each class. None keeps them all."""
         if per_class is None:
@@ -136,18 +148,17 @@ class ImageSet:
 
         `spec` gives a model's own bands. If no image can be read, that is an error.
         """
-        kept, skipped = [], {}
-        faults = self._source.faults(self._indices, spec or self._as_it_is)
+        skipped, faults = {}, self._source.faults(self._indices, spec or self._as_it_is)
         with progress_bar("Checking", len(self), progress) as advance:
             for index, fault in zip(self._indices, faults, strict=True):
                 if fault:
                     skipped[self._source.where(index)] = fault
-                else:
-                    kept.append(index)
                 advance()
-        if not skipped:
-            return self
-        if not kept:
+        return self.without(skipped) if skipped else self
+
+    def without(self, skipped: dict[str, str]) -> "ImageSet":
+        """Leaves out the images that an `UnreadableImages` names, and warns of them."""
+        if not (kept := [i for i in self._indices if self._source.where(i) not in skipped]):
             raise InputError(f"no image can be read: {next(iter(skipped.values()))}")
         for cause in skipped.values():
             logging.getLogger(__name__).info(f"Skipped: {cause}")
@@ -166,9 +177,8 @@ class ImageSet:
 
     def digest(self) -> str:
         """Of the names, labels and files' lengths: tells sets apart without decoding them."""
-        paths = map(self._source.path, self._indices)
         try:
-            lengths = [path.stat().st_size for path in paths if path] or None
+            lengths = [path.stat().st_size for path in self.paths if path] or None
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {first_line(error)}") from error
         labels = None if self.labels is None else self.labels.tolist()

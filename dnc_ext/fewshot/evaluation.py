@@ -7,8 +7,7 @@ from dnc_ext.data import Images, as_image_set
 from dnc_ext.fewshot.episodes import Episodes, large_classes, sample_episodes
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
-from dnc_ext.inference.embedding import embed
-from dnc_ext.inference.prediction import require_finite
+from dnc_ext.inference.embedding import embed, require_finite
 
 GATHERED_VALUES = 2**22  # of the features at a time; all the queries would be 92 MB or more
 # These may be fitted in parts. The probes draw from one random stream, over all the episodes.

@@ -59,7 +59,7 @@ def _variance_over_images(hits: np.ndarray, episodes: Episodes, labels: np.ndarr
 
     It is the sum of each image's squared influence: the infinitesimal jackknife. An influence is a
     sum over episodes, each with luck of its own. So a square keeps only the products of different
-    episodes, in which that luck averages out (Wager, Hastie and Efron, 2014).
+    episodes, in which that luck averages out.
     """
     support, query = episodes.support.numpy(), episodes.query.numpy()
     (count, _, shots), sizes = support.shape, np.bincount(labels)

@@ -1,22 +1,25 @@
 """A model's features for a set of images."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dnc_ext import models
-from dnc_ext.data import Images, as_image_set
+from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.models import InputSpec
 from dnc_ext.models.maps import FeatureMaps, require_maps
-from dnc_ext.progress import progress_bar
+from dnc_ext.progress import Progress, progress_bar
 
 # Input pixels in a batch: enough to fill a GPU and, on a CPU, to pay for reading the filters.
 GPU_BATCH_PIXELS = 256 * 224 * 224
 CPU_BATCH_PIXELS = 24 * 224 * 224
 MAX_FEATURE_BYTES = 4 * 2**30
+ROWS = 4096  # of features, worked on at a time
 
 
 @torch.no_grad()
@@ -48,8 +51,10 @@ def embed(
     Example:
         >>> features = embed(model, load_images("tiles"), size=64)
     """
-    network = FastPath(models.unwrapped(model), precision, fixed=True)
-    return _pass(model, partial(models.features, network), images, size, batch_size, progress)
+    spec = (images := as_image_set(images)).input_spec(model, size)
+    run = partial(models.features, FastPath(models.unwrapped(model), precision, fixed=True))
+    with closing(run_batches(model, run, images, spec, batch_size, progress)) as batches:
+        return join_features(batches, len(images))
 
 
 @torch.no_grad()
@@ -76,9 +81,10 @@ def embed_maps(
     """
     images, network = as_image_set(images), FastPath(FeatureMaps(model), precision, fixed=True)
     map_shape(model, size, images=len(images))
-    return _pass(
-        model, lambda x: network(x.flip(-1) if mirror else x), images, size, None, progress
-    )
+    run = (lambda x: network(x.flip(-1))) if mirror else network
+    spec = images.input_spec(model, size)
+    with closing(run_batches(model, run, images, spec, None, progress)) as batches:
+        return join_features(batches, len(images))
 
 
 def batch_size_for(spec: models.InputSpec, device: torch.device) -> int:
@@ -91,7 +97,7 @@ def join_features(batches: Iterable[Tensor], images: int) -> Tensor:
     done = 0
     for batch in batches:
         if not done:
-            _require_room("features", images, batch[0].numel(), "use fewer images at a time")
+            require_room("features", images, batch[0].numel(), "use fewer images at a time")
             # The channels come last in memory, as a head reads them.
             shape = images, *batch.shape[2:], batch.shape[1]
             joined = batch.new_empty(shape, dtype=torch.float32).movedim(-1, 1)
@@ -108,11 +114,17 @@ def map_shape(model: nn.Module, size: int | None = None, *, images: int = 1) -> 
     blank = blank.to(models.device_of(model), _dtype(model))
     with models.evaluating(model), models.trying_size(spec.size):
         shape = require_maps(FeatureMaps(model)(blank)).shape[1:]
-    _require_room("feature maps", images, shape.numel(), "use a smaller size or fewer images")
+    require_room("feature maps", images, shape.numel(), "use a smaller size or fewer images")
     return shape
 
 
-def _require_room(what: str, images: int, values: int, remedy: str) -> None:
+def require_finite(features: Tensor) -> Tensor:
+    if not all(rows.isfinite().all() for rows in features.split(ROWS)):
+        raise InputError("the model's features are not finite")
+    return features
+
+
+def require_room(what: str, images: int, values: int, remedy: str) -> None:
     if (needed := 4 * images * values) > MAX_FEATURE_BYTES:
         raise InputError(
             f"the {what} of {images:,} images need {needed / 2**30:,.1f} GiB, past the limit "
@@ -120,30 +132,26 @@ def _require_room(what: str, images: int, values: int, remedy: str) -> None:
         )
 
 
-def _pass(
+@torch.no_grad()
+def run_batches(
     model: nn.Module,
     run: Callable[[Tensor], Tensor],
-    images: Images,
-    size: int | None,
+    images: ImageSet,
+    spec: InputSpec,
     batch_size: int | None,
-    progress: bool,
-) -> Tensor:
-    """Joins what `run` gives for all the images, which it gets as `model` takes them."""
-    spec, dtype = (images := as_image_set(images)).input_spec(model, size), _dtype(model)
-    device = models.device_of(model)
+    progress: Progress,
+) -> Generator[Tensor, None, None]:
+    """What `run` gives for each batch, which it gets as `model` takes it. Close this when done."""
+    device, dtype = models.device_of(model), _dtype(model)
     if batch_size is None:
         batch_size = batch_size_for(spec, device)
     elif batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
     batches = images.batches(spec, batch_size, progress=progress)
-
-    def outputs() -> Iterable[Tensor]:
+    with models.evaluating(model), progress_bar("Embedding", len(images), progress) as advance:
         for batch in batches:
             yield run(spec.normalize(batch.to(device)).to(dtype))
             advance(len(batch))
-
-    with models.evaluating(model), progress_bar("Embedding", len(images), progress) as advance:
-        return join_features(outputs(), len(images))
 
 
 def _dtype(model: nn.Module) -> torch.dtype:

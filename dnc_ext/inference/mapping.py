@@ -17,8 +17,8 @@ from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene, pixel_metres
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover
-from dnc_ext.inference.embedding import batch_size_for
-from dnc_ext.inference.prediction import learn, require_finite
+from dnc_ext.inference.embedding import batch_size_for, require_finite
+from dnc_ext.inference.prediction import learn
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.progress import progress_bar
 

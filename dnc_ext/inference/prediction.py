@@ -1,7 +1,7 @@
 """Classes for new images, from a few labeled ones."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
+from dnc_ext.files import StrPath
 from dnc_ext.inference.classifiers import logistic_weights
-from dnc_ext.inference.embedding import embed
-from dnc_ext.progress import progress_bar
+from dnc_ext.inference.embedded import Embedded, embed_sets
+from dnc_ext.inference.embedding import ROWS
+from dnc_ext.inference.familiarity import LIMIT, is_featureless, unfamiliarity
+from dnc_ext.progress import Progress, progress_bar
 
 C = 10  # scikit-learn's, for features whose mean square distance from their centre is 1
 FOLDS = 5
@@ -20,7 +23,6 @@ FOLDS = 5
 # the measurement.
 USUAL_SHARPNESS, SHARPNESS_SPREAD = 2.0, 0.3
 SHARPNESSES = USUAL_SHARPNESS * 2 ** torch.linspace(-4, 2, 61)
-ROWS = 4096  # classified at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Predictions:
     names: list[str]  # the path below the folder, or the index in the Dataset
     classes: list[str]
     confidences: Tensor  # (N,) on the CPU: the estimated chance that the class is right
+    runners_up: list[str] = field(default_factory=list)
+    unfamiliar: Tensor = field(default_factory=Tensor)  # (N,) from 0 to 1
 
     def __len__(self) -> int:
         return len(self.names)
@@ -43,11 +47,16 @@ class Classifier:
     weight: Tensor  # (classes, d)
     bias: Tensor
 
-    @torch.autocast("cpu", enabled=False)
     def best(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's greatest probability, and its position in `classes`."""
+        chances, positions = self.best_two(features)
+        return chances[:, 0], positions[:, 0]
+
+    @torch.autocast("cpu", enabled=False)
+    def best_two(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The same as (N, 2), with the runner-up."""
         found = [
-            F.linear(rows.cpu(), self.weight, self.bias).softmax(1).max(1)
+            F.linear(rows.cpu(), self.weight, self.bias).softmax(1).topk(2)
             for rows in features.split(ROWS)
         ]
         return torch.cat([f.values for f in found]), torch.cat([f.indices for f in found])
@@ -58,9 +67,11 @@ def predict(
     support: Images,
     images: Images,
     *,
+    reject: bool = False,
     size: int | None = None,
     precision: str = "float32",
-    progress: bool = True,
+    cache: StrPath | None = None,
+    progress: Progress = True,
 ) -> Predictions:
     """Gives each of `images` one of the classes of `support`, by a classifier fitted to that alone.
 
@@ -68,9 +79,12 @@ def predict(
         model, size, precision, progress: As for `embed`.
         support: Labeled images of two classes or more, with any number of each.
         images: The N images to classify.
+        reject: Gives the class "" to an image that is more than 0.5 `unfamiliar`.
+        cache: A folder that keeps each file's features for later calls with this model.
 
     Returns:
-        The lists `names` and `classes`, and `confidences` (N,), in the order of `images`.
+        The lists `names`, `classes` and `runners_up`, and the tensors `confidences` and
+        `unfamiliar` (N,), in the order of `images`.
 
     Raises:
         InputError: The support lacks labels, or an image cannot be read.
@@ -79,22 +93,34 @@ def predict(
         >>> found = predict(model, load_images("labeled"), load_images("new"))
         >>> dict(zip(found.names, found.classes))
     """
-    images = as_image_set(images).like(support := as_image_set(support), model)
-    options: dict[str, Any] = {"size": size, "precision": precision, "progress": progress}
-    classifier = learn(model, support, **options)
-    features = require_finite(embed(model, images, **options))
-    confidences, positions = classifier.best(features)
-    classes = [classifier.classes[position] for position in positions.tolist()]
-    return Predictions(images.names, classes, confidences)
+    support_classes(support := as_image_set(support))  # refuses it before the long work
+    sets = embed_sets(
+        model, support, images, size=size, precision=precision, cache=cache, progress=progress
+    )
+    return predictions(*sets, reject=reject, progress=progress)
+
+
+def predictions(
+    support: Embedded, new: Embedded, *, reject: bool, progress: Progress = True
+) -> Predictions:
+    classes, labels = support_classes(support.images)
+    classifier = Classifier(classes, *fit_calibrated(support.features, labels, progress))
+    chances, positions = classifier.best_two(new.features)
+    best, second = ([classes[k] for k in column] for column in positions.T.tolist())
+    unfamiliar = unfamiliarity(new.features, support.features, labels)
+    unfamiliar[is_featureless(new.structure, support.structure)] = 1
+    for row in (unfamiliar > LIMIT).nonzero()[:, 0].tolist() if reject else ():
+        best[row] = ""
+    return Predictions(new.images.names, best, chances[:, 0], second, unfamiliar)
 
 
 def learn(
-    model: nn.Module, support: Images, *, progress: bool = True, **options: Any
+    model: nn.Module, support: Images, *, progress: Progress = True, **options: Any
 ) -> Classifier:
-    """The options are those of `embed`."""
+    """The options are those of `embed_sets`."""
     classes, labels = support_classes(support := as_image_set(support))
-    features = require_finite(embed(model, support, progress=progress, **options))
-    return Classifier(classes, *fit_calibrated(features.cpu(), labels, progress))
+    (found,) = embed_sets(model, support, progress=progress, **options)
+    return Classifier(classes, *fit_calibrated(found.features, labels, progress))
 
 
 def support_classes(support: ImageSet) -> tuple[list[str], Tensor]:
@@ -109,35 +135,40 @@ def support_classes(support: ImageSet) -> tuple[list[str], Tensor]:
     return classes, labels
 
 
-def require_finite(features: Tensor) -> Tensor:
-    if not all(rows.isfinite().all() for rows in features.split(ROWS)):
-        raise InputError("the model's features are not finite")
-    return features
-
-
 @torch.autocast("cpu", enabled=False)
-def fit_calibrated(features: Tensor, labels: Tensor, progress: bool) -> tuple[Tensor, Tensor]:
+def fit_calibrated(features: Tensor, labels: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
     """The weight and bias of a logistic regression in which every class counts the same, scaled so
     that its probabilities suit images that it was not fitted to.
     """
     counts = labels.bincount()
     ranks = torch.empty_like(labels)  # of each image within its class
     ranks[labels.argsort(stable=True)] = torch.cat([torch.arange(n) for n in counts.tolist()])
-    folds = (ranks % FOLDS).masked_fill(counts[labels] == 1, -1)  # an only image always stays
-    held_out = [folds == fold for fold in folds[folds >= 0].unique()]
+    sharpness = sharpness_of(held_out_logits(features, labels, ranks % FOLDS, progress), labels)
+    weight, bias = _fit(features, labels)
+    return sharpness * weight, sharpness * bias
+
+
+@torch.autocast("cpu", enabled=False)
+def held_out_logits(features: Tensor, labels: Tensor, folds: Tensor, progress: Progress) -> Tensor:
+    """(N, classes), each from a fit to the other folds. A class's only image stays, and gets 0."""
+    counts = labels.bincount()
+    folds = folds.masked_fill(counts[labels] == 1, -1)
+    logits, numbers = torch.zeros(len(labels), len(counts)), folds[folds >= 0].unique()
+    with progress_bar("Fitting the classifier", len(numbers), progress) as advance:
+        for held in (folds == number for number in numbers):
+            logits[held] = F.linear(features[held], *_fit(features[~held], labels[~held]))
+            advance()
+    return logits
+
+
+def sharpness_of(held_out: Tensor, labels: Tensor) -> Tensor:
+    """The most probable factor on the logits."""
+    counts = labels.bincount()
     shares = len(labels) / (len(counts) * counts[labels]).clamp(min=len(labels))
     costs = (SHARPNESSES / USUAL_SHARPNESS).log().square() / (2 * SHARPNESS_SPREAD**2)
-    with progress_bar("Fitting the classifier", len(held_out) + 1, progress) as advance:
-        weight, bias = _fit(features, labels)
-        advance()
-        for held in held_out:
-            logits = F.linear(features[held], *_fit(features[~held], labels[~held]))
-            for index, sharpness in enumerate(SHARPNESSES):
-                losses = F.cross_entropy(sharpness * logits, labels[held], reduction="none")
-                costs[index] += losses @ shares[held]
-            advance()
-    sharpness = SHARPNESSES[costs.argmin()]
-    return sharpness * weight, sharpness * bias
+    for index, sharpness in enumerate(SHARPNESSES):
+        costs[index] += F.cross_entropy(sharpness * held_out, labels, reduction="none") @ shares
+    return SHARPNESSES[costs.argmin()]
 
 
 def _fit(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

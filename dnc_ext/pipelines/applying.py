@@ -4,64 +4,78 @@ import csv
 import io
 import logging
 import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from dnc_ext import models
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.cells import to_cell
 from dnc_ext.data.folder import is_left_out
-from dnc_ext.errors import DncWarning
+from dnc_ext.errors import DncWarning, listed
 from dnc_ext.files import write_atomically, writing_atomically
-from dnc_ext.inference.embedding import embed
-from dnc_ext.inference.prediction import predict, require_finite, support_classes
+from dnc_ext.inference.advice import counted
+from dnc_ext.inference.embedded import Embedded, embed_sets
+from dnc_ext.inference.familiarity import LIMIT
+from dnc_ext.inference.prediction import predictions, support_classes
+from dnc_ext.ops.build import cache_folder
 from dnc_ext.pipelines.outputs import Outputs
+from dnc_ext.pipelines.placing import place
 from dnc_ext.pipelines.stages import ready_model, result_of
-from dnc_ext.settings import Bands, Labeled
-from dnc_ext.settings.everyday import Embed, Predict
+from dnc_ext.settings import Bands
+from dnc_ext.settings.everyday import Cached, Embed, Predict
 
 FEATURES_FORMAT = 1
-DECIMALS = 4  # of a confidence
+COLUMNS = "file", "class", "confidence", "runner_up", "unfamiliar"
+DECIMALS = 4  # of a score
 
 log = logging.getLogger(__name__)
 
 
 def run_predicting(job: Predict) -> dict[str, Any]:
-    """Writes the CSV file too, if the job names one."""
-    outputs, bands = Outputs(job), job.given(Bands)
-    support, images = (
-        load_support(job.support, **job.given(Labeled, Bands)),
-        load_images(job.images, **bands),
-    )
-    model, (classes, _) = ready_model(job), support_classes(support)
+    """Writes the CSV file and the sorted folder too, if the job names them."""
+    outputs, support = Outputs(job), load_support(job.support or job.images, **job.labeling)
+    images, model = load_images(job.images, **job.given(Bands)), ready_model(job)
     log.info(
-        f"Classifying {_counted(images)} by {len(support):,} labeled ones of "
-        f"{len(classes)} classes, at size {models.input_spec_of(model).size}"
+        f"Classifying {counted(len(images), 'image')} by {len(support):,} labeled ones of "
+        f"{len(support_classes(support)[0])} classes, at size {models.input_spec_of(model).size}"
     )
-    found = predict(model, support, images, precision=job.precision)
-    rows = zip(found.names, found.classes, found.confidences.tolist(), strict=True)
-    predictions = [
-        {"file": name, "class": label, "confidence": round(confidence, DECIMALS)}
-        for name, label, confidence in rows
-    ]
-    result = result_of(job, model) | {"classes": classes, "predictions": predictions}
-    if job.out:
-        with outputs.writing():
+    known, new = sets = embedded(job, model, support, images)
+    found = predictions(known, new, reject=job.reject)
+    if strange := int((found.unfamiliar > LIMIT).sum()):
+        fate = "left without a class" if job.reject else "--reject leaves their class empty"
+        log.info(f"Like no labeled image: {strange:,} of {len(found):,}; {fate}")
+    confidences, unfamiliar = (
+        [round(value, DECIMALS) for value in scores.tolist()]
+        for scores in (found.confidences, found.unfamiliar)
+    )
+    rows = zip(found.names, found.classes, confidences, found.runners_up, unfamiliar, strict=True)
+    result = result_of(job, model) | {
+        "classes": support_classes(known.images)[0],
+        "predictions": [dict(zip(COLUMNS, row, strict=True)) for row in rows],
+        "skipped": skipped(sets),
+    }
+    with outputs.writing():
+        if job.sort_into:
+            place(new.images, job.sort_into, found.classes, link=not job.copy)
+        if job.out:
             write_atomically(job.out, predictions_csv(result))
     return result
 
 
 def predictions_csv(result: dict[str, Any]) -> bytes:
+    return table_of(COLUMNS, (row.values() for row in result["predictions"]))
+
+
+def table_of(titles: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     # Quotes keep a name in one cell also where a spreadsheet splits at semicolons or tabs.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    text.write("file,class,confidence\n")
-    writer.writerows(
-        (to_cell(row["file"]), to_cell(row["class"]), row["confidence"])
-        for row in result["predictions"]
-    )
+    text.write(f"{','.join(titles)}\n")
+    writer.writerows([to_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
     return text.getvalue().encode()
 
 
@@ -69,24 +83,45 @@ def run_embedding(job: Embed) -> dict[str, Any]:
     """Writes the features file that docs/formats.md specifies."""
     outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
     spec = images.input_spec(model := ready_model(job))
-    log.info(f"Embedding {_counted(images)}, at size {spec.size}")
-    features = require_finite(embed(model, images, precision=job.precision)).cpu().numpy()
+    log.info(f"Embedding {counted(len(images), 'image')}, at size {spec.size}")
+    ((images, features, _),) = sets = embedded(job, model, images)
     with outputs.writing(), writing_atomically(job.out) as file:
         np.savez(
             file,
             format=FEATURES_FORMAT,
-            features=features,
+            features=features.numpy(),
             names=images.names,
             model=models.architecture_of(model) or "",
             **spec.as_json(),
         )
-    return result_of(job, model) | {"images": len(features), "width": features.shape[1]}
+    found = {"images": len(features), "width": features.shape[1], "skipped": skipped(sets)}
+    return result_of(job, model) | found
+
+
+def embedded(job: Cached, model: nn.Module, *sets: ImageSet) -> list[Embedded]:
+    cache = None if job.no_cache else cache_folder() / "features"
+    return embed_sets(model, *sets, precision=job.precision, cache=cache, skip_bad=job.skip_bad)
+
+
+def skipped(sets: list[Embedded]) -> list[str]:
+    return list(dict.fromkeys(path for each in sets for path in each.images.skipped))
+
+
+def load_labeled(folder: Path, **options: Any) -> ImageSet:
+    """The options are those of `load_images`. An image beside the class folders is left out."""
+    images = load_images(folder, **options)
+    loose = [] if options.get("labels") else [name for name in images.names if "/" not in name]
+    if 0 < len(loose) < len(images):
+        message = f"left out {listed(loose)}, in {folder} but in none of its class folders"
+        warnings.warn(message, DncWarning, stacklevel=2)
+        images = images.in_folders()
+    images.require_labels()
+    return images
 
 
 def load_support(folder: Path, **options: Any) -> ImageSet:
-    """The options are those of `load_images`."""
-    support = load_images(folder, **options)
-    support_classes(support)  # refuses it before a model is loaded
+    """The same, with two classes or more: it is refused before a model is loaded."""
+    support_classes(support := load_labeled(folder, **options))
     if not options.get("labels"):
         folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
         for name in sorted(folders - {name.partition("/")[0] for name in support.names}):
@@ -94,7 +129,3 @@ def load_support(folder: Path, **options: Any) -> ImageSet:
                 message = f"{folder / name} has no images, so no image will get that class"
                 warnings.warn(message, DncWarning, stacklevel=2)
     return support
-
-
-def _counted(images: ImageSet) -> str:
-    return "1 image" if len(images) == 1 else f"{len(images):,} images"

@@ -65,7 +65,7 @@ def dropping_if_empty(checkpoint: Path) -> Iterator[None]:
 def check_new(*paths: Path) -> None:
     for path in paths:
         if os.path.lexists(path):
-            raise InputError(f"{path} already exists; remove it, or choose another --out")
+            raise InputError(f"{path} already exists; remove it, or choose another name")
 
 
 def check_writable(out: Path) -> None:

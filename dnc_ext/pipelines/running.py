@@ -2,15 +2,18 @@
 
 import copy
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
+
+from torch import Tensor
 
 from dnc_ext import distributed, models
 from dnc_ext.adapt import save_adapter
-from dnc_ext.data import load_digits, load_images
+from dnc_ext.data import ImageSet, load_digits, load_images
 from dnc_ext.errors import InputError
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
+from dnc_ext.inference.checking import Sample, check_features
 from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.pipelines.adapting import adapt, check_names, source_images
 from dnc_ext.pipelines.episodes import compared, described, fitting_episodes, score, split_images
@@ -22,6 +25,7 @@ from dnc_ext.settings.research import Run
 
 # A digit that is cut in half, or mirrored, is another.
 FOR_DIGITS: dict[str, Any] = {"size": 32, "flip": False, "min_crop": 0.8}
+CHECKED_IMAGES, CHECKED_CLASSES = 1000, 200  # the most, in the check of all classes at once
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +66,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         size, labeled = result["settings"]["size"], labeled.read_as(models.input_spec_of(model))
         before, after = (embed(each, labeled, size=size) for each in (source.to(device), model))
         scores = [score(features, episodes, job.classifier) for features in (before, after)]
+        result["check"] = checks(labeled, source=before, adapted=after)
     result |= compared(source=scores[0], adapted=scores[1])
     result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
     result["skipped"] = list(images.skipped)
@@ -74,3 +79,20 @@ def run_job(job: Run) -> dict[str, Any] | None:
         page = report_page(result, model, labeled, source_atoms=source_atoms, **features)
         write_atomically(report_file, page.encode())
     return result
+
+
+def checks(images: ImageSet, **features: Tensor) -> dict[str, Any] | None:
+    """What `dnc check` says of each model, on a fixed random choice of the images."""
+    if len(images.classes) > CHECKED_CLASSES:
+        return None
+    few = images.at_most(CHECKED_IMAGES // len(images.classes))
+    positions = {name: position for position, name in enumerate(images.names)}
+    rows = [positions[name] for name in few.names]
+    try:
+        return {
+            model: asdict(check_features(Sample.of(few, each[rows].cpu()), chosen=False))
+            for model, each in features.items()
+        }
+    except InputError as error:  # features that have collapsed are all copies of one
+        log.info(f"note: the classes cannot be checked: {error}")
+        return None

@@ -14,7 +14,7 @@ INCHES = 4.2, 2.5
 MAX_LOSSES, LOSS_MEANS = 1000, 50  # points of the faint line and of the bold one
 LEAST_WINDOW = 5  # steps in a mean
 
-Scores = Mapping[str, Mapping[str, float]]  # "mean" and "ci95", for "1-shot" and so on
+Scores = Mapping[str, Mapping[str, float]]  # "mean" and "ci95_images", for "1-shot" and so on
 
 
 def styled() -> AbstractContextManager[None]:
@@ -44,7 +44,9 @@ def accuracy_chart(source: Scores, adapted: Scores, ways: int) -> Figure:
         ("Before", source, BEFORE, -0.19),
         ("After", adapted, AFTER, 0.19),
     ):
-        means, errors = ([scores[shots][key] for shots in source] for key in ("mean", "ci95"))
+        means, errors = (
+            [scores[shots][key] for shots in source] for key in ("mean", "ci95_images")
+        )
         bars = {"ecolor": INK, "elinewidth": 1, "capsize": 2.5}
         axes.barh(rows + shift, means, 0.34, xerr=errors, color=colour, label=title, error_kw=bars)
     axes.axvline(100 / ways, color=INK, linewidth=0.8, linestyle=":", label="Chance")

@@ -2,10 +2,29 @@
 
 import base64
 import io
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
+
+from dnc_ext.data import ImageSet
+from dnc_ext.errors import InputError
+
+
+@dataclass(frozen=True)
+class Photo:
+    name: str
+    label: str
+    uri: str | None  # None if the file has gone, or been damaged, since it was embedded
+
+
+def photo_of(images: ImageSet, position: int, label: str = "", size: int = 128) -> Photo:
+    try:
+        uri = pixels_uri(images.read(position, size), "jpeg")
+    except InputError:
+        uri = None
+    return Photo(images.names[position], label, uri)
 
 
 def figure_uri(figure: Figure) -> str:

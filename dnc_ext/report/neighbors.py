@@ -8,18 +8,9 @@ import torch
 from torch import Tensor
 
 from dnc_ext.data import ImageSet
-from dnc_ext.errors import InputError
-from dnc_ext.report.inline import pixels_uri
+from dnc_ext.report.inline import Photo, photo_of
 
 QUERIES, NEIGHBORS = 100, 4
-SHOWN_SIZE = 128  # pixels
-
-
-@dataclass(frozen=True)
-class Photo:
-    name: str
-    label: str
-    uri: str | None  # None if the file has gone, or been damaged, since it was scored
 
 
 @dataclass(frozen=True)
@@ -39,7 +30,7 @@ class Neighborhoods:
 
 def neighborhoods(images: ImageSet, before: Tensor, after: Tensor) -> Neighborhoods:
     """Of a fixed random choice of the images. Decodes only those that are shown."""
-    labels, names, classes = images.require_labels().numpy(), images.names, images.classes
+    labels, classes = images.require_labels().numpy(), images.classes
     queries = np.random.default_rng(0).permutation(len(labels))[:QUERIES]
     old, new = nearest(before, queries), nearest(after, queries)
     old_share, new_share = ((labels[queries] == labels[found].T).mean(0) for found in (old, new))
@@ -48,12 +39,7 @@ def neighborhoods(images: ImageSet, before: Tensor, after: Tensor) -> Neighborho
 
     @cache
     def photo(position: int) -> Photo:
-        try:
-            pixels = images.subset([position]).pixels(SHOWN_SIZE, progress=False)[0]
-            uri = pixels_uri(pixels.numpy(), "jpeg")
-        except InputError:
-            uri = None
-        return Photo(names[position], classes[labels[position]], uri)
+        return photo_of(images, position, classes[labels[position]])
 
     samples = [
         Sample(photo(queries[i]), [*map(photo, old[i])], [*map(photo, new[i])]) for i in shown

@@ -1,9 +1,10 @@
-"""Fills the page's template."""
+"""Fills the pages' templates. Each is text that always encodes to UTF-8."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor, nn
 
@@ -12,8 +13,11 @@ from dnc_ext.data import ImageSet
 from dnc_ext.report.atoms import atoms_of, compare_atoms
 from dnc_ext.report.charts import accuracy_chart, loss_chart, styled
 from dnc_ext.report.embedding_map import embedding_maps, map_figure, symbol_figure
-from dnc_ext.report.inline import figure_uri
+from dnc_ext.report.inline import figure_uri, photo_of
 from dnc_ext.report.neighbors import neighborhoods
+
+MAX_MATRIX, MAX_SUSPECTS = 24, 24
+SHEET_SIZE = 256  # pixels
 
 
 def report_page(
@@ -25,7 +29,7 @@ def report_page(
     adapted_features: Tensor,
     source_atoms: Mapping[str, Tensor],
 ) -> str:
-    """The page of a run, as text that always encodes to UTF-8.
+    """The page of a run.
 
     `result` is the content of result.json, and `model` is the adapted one, not merged. The features
     are (N, d) for the N labeled `images`, on any device. `source_atoms` is `atoms_of(model)` from
@@ -48,6 +52,49 @@ def report_page(
                 for group, label in enumerate(shown)
             ],
         }
+    check = result.get("check") and result["check"]["adapted"]
+    return _rendered(
+        "page.html",
+        result=result,
+        **drawn,
+        **_shown_of(check, images),
+        layers=compare_atoms(source_atoms, atoms_of(model)),
+        neighbors=neighborhoods(images, source_features, adapted_features),
+    )
+
+
+def check_page(check: Mapping[str, Any], support: ImageSet, subject: str) -> str:
+    """`check` has the fields of a `Check` of `support`, and `subject` names its labels."""
+    return _rendered("check.html", subject=subject, **_shown_of(check, support))
+
+
+def contact_sheet(images: ImageSet, table: str, classes: Sequence[str]) -> str:
+    """The images that `table` lists, in its order, and the `classes` that have a label so far."""
+    photos = [photo_of(images, position, size=SHEET_SIZE) for position in range(len(images))]
+    return _rendered("sheet.html", photos=photos, table=table, classes=classes)
+
+
+def _shown_of(check: Mapping[str, Any] | None, images: ImageSet) -> dict[str, Any]:
+    if not check:
+        return {"check": None, "suspects": []}
+    positions = {name: position for position, name in enumerate(images.names)}
+    suspects = check["suspects"][:MAX_SUSPECTS]
+    return {
+        "check": check,
+        "matrix": most_confused(check, MAX_MATRIX),
+        "suspects": [photo_of(images, positions[each["file"]], each["label"]) for each in suspects],
+    }
+
+
+def most_confused(check: Mapping[str, Any], most: int) -> list[dict[str, Any]]:
+    """The confusion matrix among the classes with most mistakes: each one's `counts` as a row."""
+    counts = np.array(check["confusion"])
+    mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
+    shown = sorted(np.argsort(-mistakes, kind="stable")[:most])
+    return [check["classes"][row] | {"counts": counts[row, shown].tolist()} for row in shown]
+
+
+def _rendered(template: str, **values: Any) -> str:
     templates = Environment(
         loader=PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -56,11 +103,5 @@ def report_page(
         lstrip_blocks=True,
     )
     templates.filters["last_part"] = lambda path: Path(path).name or path
-    page = templates.get_template("page.html").render(
-        result=result,
-        **drawn,
-        layers=compare_atoms(source_atoms, atoms_of(model)),
-        neighbors=neighborhoods(images, source_features, adapted_features),
-        version=__version__,
-    )
+    page = templates.get_template(template).render(version=__version__, **values)
     return page.encode(errors="backslashreplace").decode()  # a file's name may not be Unicode

@@ -1,7 +1,7 @@
 """The records of the commands that lead from a folder of images to a classifier."""
 
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from dnc_ext.errors import InputError
 from dnc_ext.settings import (
@@ -14,11 +14,14 @@ from dnc_ext.settings import (
     Labeled,
     Tolerant,
     argument,
+    between,
     flag,
     required,
 )
 
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
+NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
+SUGGESTIONS = between(1, 1000)
 
 
 class Adapt(Tolerant, Bands, Adapting, Kernels):
@@ -36,19 +39,95 @@ class Adapt(Tolerant, Bands, Adapting, Kernels):
         return self.out.with_suffix(".checkpoint")
 
 
-class Embed(Embedding):
+class Cached(Tolerant, Embedding):
+    no_cache: bool = flag(False, "Neither use nor keep the images' features in the cache.")
+
+
+class Embed(Cached):
     suffixes = (".npz",)
 
     images: Path = argument("Any tree of images, or one image.")
     out: Path = required("The .npz file to write.", "FILE")
 
 
-class Predict(Labeled, Embedding):
-    suffixes = (".csv",)
+class Supported(Labeled, Cached):
+    support: Path | None = flag(
+        None, "Labeled images in class folders; or those of --labels, if not IMAGES.", metavar="DIR"
+    )
 
+    def __post_init__(self) -> None:
+        if folder := next(filter(Path.is_dir, map(Path, self.labels)), None):
+            raise InputError(f"--labels takes a table; give class folders as --support {folder}")
+        super().__post_init__()
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.support or self.labels)
+
+    @property
+    def labeling(self) -> dict[str, Any]:
+        """The arguments of `load_images` for the labeled images."""
+        return self.given(Labeled, Bands)
+
+
+class Suggest(Supported):
+    images: Path = argument("Any tree of images.")
+    count: int = flag(20, "How many to label.", SUGGESTIONS)
+    out: Path | None = flag(
+        None,
+        "A .csv file, with a contact sheet beside it; or a new folder, for copies. "
+        "Default: standard output.",
+        metavar="PATH",
+    )
+    random: bool = flag(False, "Draw them at random, as a fair test for dnc check.")
+
+    def validate(self) -> None:
+        if self.out and self.out.suffix.lower() in NOT_SUGGESTED:
+            raise InputError(f"--out must name a .csv file or a folder, not {self.out}")
+
+    @property
+    def as_table(self) -> bool:
+        return not self.out or self.out.suffix.lower() == ".csv"
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        if self.out and self.as_table:
+            return self.out, self.out.with_suffix(".html")
+        return super().files
+
+
+class Check(Supported):
+    suffixes = (".html",)
+
+    images: Path | None = argument("Class folders, or the images of --labels.", None)
+    test: Path | None = flag(
+        None, "Other labels to test on: class folders, or a table of IMAGES.", metavar="PATH"
+    )
+    out: Path | None = flag(None, "A .html page to write.", metavar="FILE")
+
+    def validate(self) -> None:
+        if not (self.images or self.support):
+            raise InputError("give the labeled images, as IMAGES or with --support")
+
+
+class Predict(Supported):
     images: Path = argument("Any tree of images, or one image.")
-    support: Path = required("The labeled images: class folders, or see --labels.", "DIR")
     out: Path | None = flag(None, "The .csv file. Default: standard output.", metavar="FILE")
+    reject: bool = flag(False, "Give no class to an image that resembles no labeled one.")
+    sort_into: Path | None = flag(None, "A new folder, for a link to each by class.", metavar="DIR")
+    copy: bool = flag(False, "Sort copies, not hard links.")
+
+    def validate(self) -> None:
+        if not self.has_labels:
+            raise InputError("give the labels: class folders as --support, or a table as --labels")
+        if self.out and self.out.suffix.lower() != ".csv":
+            raise InputError(f"--out must name a .csv file, not {self.out}")
+        if self.copy and not self.sort_into:
+            raise InputError("--copy needs --sort-into")
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(filter(None, (self.out, self.sort_into)))
 
 
 class Map(Labeled, Embedding):

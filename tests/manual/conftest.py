@@ -3,9 +3,11 @@
 import importlib
 import pkgutil
 
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from timm.models.resnet import BasicBlock
 
 import dnc_ext
@@ -30,7 +32,6 @@ MODULES = [
 FOLDERS = {
     "eurosat": (["Forest", "Highway", "Pasture", "River", "SeaLake"], 305),
     "leaves": ([f"kind{number}" for number in range(22)], 30),
-    "labeled": (["healthy", "rust"], 5),
     "photos": (["2024/may", "2024/june"], 20),
     "caltech101": (["chair", "watch"], 45),
     "miniImageNet/train": (["bird", "dog"], 30),
@@ -56,7 +57,16 @@ def pictures(tmp_path_factory):
             for index in range(count):
                 pixels = noise(8, 8, 3, seed=label) // 2 + noise(8, 8, 3, seed=[label, index]) // 2
                 save(root / folder / name / f"{index}.jpg", pixels)
+    for index in range(60):
+        pixels = noise(8, 8, 3, seed=index % 3) // 2 + noise(8, 8, 3, seed=[9, index]) // 16
+        save(root / "pile" / f"{index}.png", pixels)
     return root
+
+
+def kind_of(path):
+    pixels = np.ravel(Image.open(path))
+    fits = [np.corrcoef(pixels, noise(8, 8, 3, seed=label).ravel())[0, 1] for label in range(3)]
+    return f"kind{np.argmax(fits)}"
 
 
 @pytest.fixture
@@ -66,6 +76,7 @@ def workplace(tmp_path, monkeypatch, pictures):
         (tmp_path / folder.name).symlink_to(folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timm, "create_model", stand_in)
+    monkeypatch.setattr("dnc_ext.pipelines.applying.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(few_shot, "SIZE", 16)
     monkeypatch.setattr(Neighbors, "max_images", 64)
     monkeypatch.setattr(embedding_map, "MAX_POINTS", 50)

@@ -1,10 +1,10 @@
 """Each page's examples run as they are written, from top to bottom in one folder."""
 
 import ast
+import csv
 import json
 import re
 import shlex
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import typer
 
 from dnc_ext.cli import app, main
 from dnc_ext.experiments.grid.reading import read_grid
+from tests.manual.conftest import kind_of
 from tests.manual.givens import GIVENS
 from tests.manual.pages import PAGES, blocks, spans
 
@@ -39,8 +40,6 @@ NOT_RUN = {
     "docs/how-to/gpu.md": {"pip install ": INSTALLS},
     "docs/results.md": {"python -m bench.": BENCHMARK, "pytest bench/": BENCHMARK},
 }
-# Other shell lines than these and `dnc` fail unrun, so that no new line can install anything.
-BY_BASH = ("for c in $(ls eurosat); do ",)
 READERS = {"json": json.loads, "toml": read_grid}
 DATA = {"bibtex", "csv", "text", *READERS}
 COMMANDS = typer.main.get_command(app).commands
@@ -72,11 +71,21 @@ def dnc_call(line):
     return (shlex.split(call[1]), call[2]) if call else (None, None)
 
 
+def label(todo):
+    """As the reader would. Each picture's class shows in its pixels."""
+    if todo.is_dir():
+        for path in list(todo.iterdir()):
+            (folder := todo / kind_of(path)).mkdir(exist_ok=True)
+            path.rename(folder / path.name)
+    else:
+        names = [row["file"] for row in csv.DictReader(todo.read_text().splitlines())]
+        rows = (f"{name},{kind_of(Path('pile', name))}" for name in names)
+        todo.write_text("\n".join(["file,class", *rows]))
+
+
 def run_line(line, capsys):
-    if line.startswith(BY_BASH):
-        subprocess.run(["bash", "-ec", line], check=True)
-        return
-    assert line.startswith("dnc "), f"add this line to NOT_RUN or BY_BASH: {line}"
+    # Any other line fails unrun, so that no new one can install anything.
+    assert line.startswith("dnc "), f"add this line to NOT_RUN: {line}"
     arguments, redirected = dnc_call(line)
     capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
@@ -86,7 +95,10 @@ def run_line(line, capsys):
     if redirected:
         Path(redirected).write_text(printed.out, encoding="utf-8")
     if "--out" in arguments:
-        assert Path(arguments[arguments.index("--out") + 1]).exists(), line
+        out = Path(arguments[arguments.index("--out") + 1])
+        assert out.exists(), line
+        if arguments[0] == "suggest":
+            label(out)
     else:
         assert printed.out, line
 
@@ -100,6 +112,10 @@ def test_the_examples_run(page, workplace, monkeypatch, capsys):
         else:
             assert language == "python", f"{page} has a block of the unknown language {language}"
             exec(compile(text, f"a block of {page}", "exec"), names)
+    if page == "README.md":  # its walk ends with the pile sorted
+        placed = [(path.parent.name, kind_of(path)) for path in Path("sorted").glob("*/*")]
+        assert len(placed) == len(list(Path("pile").iterdir()))
+        assert sum(given == kind for given, kind in placed) > 0.8 * len(placed)
 
 
 @pytest.mark.parametrize("page", NOT_RUN)

@@ -41,6 +41,12 @@ def adapter(tmp_path_factory, weights, data):
     return path
 
 
+@pytest.fixture(autouse=True)
+def own_feature_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("dnc_ext.pipelines.applying.cache_folder", lambda: folder)
+
+
 class Ending(NamedTuple):
     status: int
     out: str

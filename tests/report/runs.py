@@ -9,13 +9,16 @@ from torch import nn
 
 from dnc_ext import prepare
 from dnc_ext.data import ImageSet
+from dnc_ext.data.decode.raster import Raster
+from dnc_ext.data.source import Source
+from dnc_ext.pipelines.running import checks
 from dnc_ext.report import atoms_of, report_page
 
 # Of a real run, cut to its first layers.
 RESULT = Path(__file__).with_name("result1.json")
 
 
-class Swatches:
+class Swatches(Source):
     """A source of plain images, which notes those that are decoded."""
 
     max_threads = 1
@@ -25,16 +28,20 @@ class Swatches:
         self.labels = [label for label in range(len(classes)) for _ in range(each)]
         self.names = [f"{classes[label]}/{i}.png" for i, label in enumerate(self.labels)]
 
-    def picture(self, index, size):
+    def raster(self, index, request):
         self.decoded.append(index)
-        return Image.new("RGB", (8, 8), (40 * self.labels[index] % 256, 120, index % 256))
+        return Raster(Image.new("RGB", (8, 8), (40 * self.labels[index] % 256, 120, index % 256)))
 
     def labeling(self):
         return self.classes, self.labels
 
 
 def result():
-    return json.loads(RESULT.read_text(encoding="utf-8"))
+    content = json.loads(RESULT.read_text(encoding="utf-8"))
+    for scores in *content["accuracy"].values(), content["gain"]:
+        for score in scores.values():
+            score["ci95_images"] = score["ci95"] + 1
+    return content
 
 
 def clusters(labels, noise, width=16):
@@ -43,7 +50,16 @@ def clusters(labels, noise, width=16):
     )
 
 
-def page(content=None, images=None, *, method="atoms", kernels=(3, 3), before=None, after=None):
+def page(
+    content=None,
+    images=None,
+    *,
+    method="atoms",
+    kernels=(3, 3),
+    before=None,
+    after=None,
+    checked=None,
+):
     content = content or result()
     images = images or ImageSet(Swatches(["a", "b", "c"], 6))
     content["settings"]["method"], content["images"]["classes"] = method, images.classes
@@ -54,6 +70,8 @@ def page(content=None, images=None, *, method="atoms", kernels=(3, 3), before=No
     atoms = atoms_of(model)
     for parameter in model.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter) * parameter.requires_grad
+    if checked is not None:
+        content["check"] = checks(images, source=torch.randn_like(checked), adapted=checked)
     return report_page(
         content,
         model,

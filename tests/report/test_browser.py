@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from dnc_ext.data import ImageSet
-from tests.report.runs import Swatches, page, result
+from tests.report.runs import Swatches, clusters, page, result
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = [
@@ -41,7 +41,9 @@ def views(tmp_path_factory):
     content, folder = result(), tmp_path_factory.mktemp("browser")
     content["settings"]["data"] = f"images/{NAMES[0]}{NAMES[-1]}"
     content["training"]["notes"] = [NAMES[0]]
-    text = page(content, ImageSet(Swatches(NAMES, 4)), kernels=[3, 7, (1, 3), 5, 9] * 10)
+    images = ImageSet(Swatches(NAMES, 4))
+    checked = clusters(images.labels, 0.1)
+    text = page(content, images, kernels=[3, 7, (1, 3), 5, 9] * 10, checked=checked)
     (folder / "report.html").write_bytes(text.encode())
     frames = "".join(f'<iframe src="report.html" width="{width}"></iframe>' for width in WIDTHS)
     (folder / "frames.html").write_text(f"<script>{MEASURE}</script>{frames}")

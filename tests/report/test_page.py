@@ -37,12 +37,15 @@ def pixels(uri):
 
 def test_the_page_states_the_result():
     content = result()
-    content["gain"] = {"1-shot": {"mean": -3, "ci95": 1}, "5-shot": {"mean": 0.5, "ci95": 0.6}}
+    content["gain"] = {
+        "1-shot": {"mean": -3, "ci95_images": 1},
+        "5-shot": {"mean": 0.5, "ci95_images": 0.6},
+    }
     content["training"] |= {"notes": ["It stopped early."], "steps": 1500}
     text = page(content, method="dc-9+loco")
     assert (
-        "Before, % 58.12 ± 0.78 78.90 ± 0.55 After, % 79.76 ± 0.82 88.52 ± 0.53 "
-        "Paired gain −3.00 ± 1.00 worse +0.50 ± 0.60 no clear change"
+        "Before, % 58.12 ± 1.78 78.90 ± 1.55 After, % 79.76 ± 1.82 88.52 ± 1.53 "
+        "Paired gain −3.00 ± 1.00 worse than before +0.50 ± 0.60 no clear change"
     ) in words(text, "accuracy")
     assert "It stopped early." in words(text, "notes")
     assert "60 steps of the 1,500 planned" in words(text, "loss")
@@ -50,6 +53,20 @@ def test_the_page_states_the_result():
     assert "and 100% after" in words(text, "neighbors")
     assert re.findall(r"(\S+) 9 atoms of 3×3", words(text, "atoms")) == ["2", "3"]
     assert "size 64" in words(text, "settings")
+
+
+def test_the_page_leads_with_whether_the_result_is_of_use():
+    images = ImageSet(Swatches(["a", "b", "c"], 20))
+    features = clusters(images.labels, 0.1)
+    features[0] = features[-1] + 0.1
+    text = page(images=images, checked=features)
+    sections = "verdict classes confusions next accuracy suspects map neighbors loss settings atoms"
+    assert [n for n in re.findall(' id="(.*?)"', text) if n != "notes"] == sections.split()
+    assert "Good enough to use: it gets 98% of an average class right" in text
+    assert "a 20 100 83–100 95 76–99" in words(text, "classes")
+    assert words(text, "confusions").endswith("a 1 19 1 b 2 20 c 3 20")
+    assert "a/0.png Labeled a , looks like c" in words(text, "suspects")
+    assert "Not good enough" in page(images=images, checked=torch.randn(60, 16))
 
 
 def test_the_same_run_gives_the_same_page_whatever_the_matplotlibrc():
@@ -66,7 +83,7 @@ def test_the_charts_hold_the_figures():
     widths = [bar.get_width() for bar in axes.patches]
     assert widths == pytest.approx([58.12, 78.90, 79.76, 88.52], abs=0.01)
     (low, _), (high, _) = axes.collections[0].get_segments()[0]
-    assert (low, high) == pytest.approx((58.12 - 0.78, 58.12 + 0.78), abs=0.01)
+    assert (low, high) == pytest.approx((58.12 - 1.78, 58.12 + 1.78), abs=0.01)
     for line in loss_chart([2.0 * step for step in range(1, 100_004)]).axes[0].lines:
         assert len(line.get_xdata()) <= 1000
         assert line.get_ydata() == pytest.approx(2 * line.get_xdata())

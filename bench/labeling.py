@@ -1,0 +1,276 @@
+"""The tables on labeling in docs/results.md.
+
+    python -m bench.labeling DATA RUNS [suggest] [skewed] [reject] [check] [intervals]
+
+DATA holds the sets' class folders. RUNS keeps each set's adapter and features for later calls.
+"""
+
+import argparse
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import confusion_matrix, roc_auc_score
+from torch import Tensor
+
+from dnc_ext import conform, embed, load_adapter, load_images, prepare, save_adapter
+from dnc_ext.fewshot import sample_episodes
+from dnc_ext.fewshot.evaluation import classify
+from dnc_ext.inference.checking import Sample, check_features
+from dnc_ext.inference.embedded import Embedded, embed_sets
+from dnc_ext.inference.familiarity import LIMIT, unfamiliarity
+from dnc_ext.inference.prediction import Classifier, fit_calibrated, predictions
+from dnc_ext.inference.suggestion import choose
+from dnc_ext.models import load_backbone
+from dnc_ext.training import reusing_memory
+
+SETS = "eurosat", "blood", "dtd", "plantvillage", "ucmerced", "birds", "caltech101"
+MODEL, SIZE, POOL, TESTED = "resnet18.a1_in1k", 64, 1350, 300
+ROUNDS = 2, 1, 1  # labels for each class
+
+
+class Split(NamedTuple):
+    pool: Tensor
+    labels: Tensor
+    test: Tensor
+    truth: Tensor
+
+    @property
+    def classes(self) -> int:
+        return int(self.truth.max()) + 1
+
+    def guesses(self, rows: Tensor) -> Tensor:
+        """For the test, from the labels of these rows of the pool."""
+        present, labels = self.labels[rows].unique(return_inverse=True)
+        layer = fit_calibrated(self.pool[rows], labels, progress=False)
+        return present[Classifier([], *layer).best(self.test)[1]]
+
+    def balanced_accuracy(self, rows: Tensor) -> float:
+        matrix = confusion_matrix(self.truth, self.guesses(rows), normalize="true")
+        return 100 * matrix.diagonal().mean()
+
+
+def split_of(name: str, model: str = "adapted", common: int | None = None) -> Split:
+    """With `common`, that class makes up 80% of the pool on which the model adapts."""
+    stem = ARGUMENTS.runs / f"{name}{'' if common is None else f'-skew{common}'}-r18-{SIZE}"
+    if not (file := stem.with_suffix(".pt")).exists():
+        images = load_images(ARGUMENTS.data / name)
+        positions = {name: position for position, name in enumerate(images.names)}
+        unlabeled, rest = images.split(min(POOL, len(images) // 2))
+        pool, test = ([positions[n] for n in s.names] for s in (unlabeled, rest.at_most(TESTED)))
+        if common is not None:
+            pool, test = skewed_rows(images.require_labels(), common).tolist(), []
+        both, network = images.subset(pool + test), load_backbone(MODEL)
+        found = {"source": embed(network, both, size=SIZE)}
+        prepare(network)
+        with reusing_memory():
+            conform(network, images.subset(pool), size=SIZE)
+        save_adapter(network, stem.with_suffix(".safetensors"))
+        found |= {"adapted": embed(network, both), "labels": both.require_labels()}
+        torch.save(found | {"names": both.names, "pool": len(pool)}, file)
+    stored = torch.load(file)
+    features, labels, count = stored[model], stored["labels"], stored["pool"]
+    return Split(features[:count], labels[:count], features[count:], labels[count:])
+
+
+def skewed_rows(labels: Tensor, common: int) -> Tensor:
+    rows = shuffled(len(labels), common)
+    own = rows[labels[rows] == common]
+    return torch.cat([own, rows[labels[rows] != common][: len(own) // 4]])
+
+
+def shuffled(count: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def chosen(features: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
+    known = torch.zeros(len(features), dtype=torch.bool)
+    for count in counts:
+        free = (~known).nonzero()[:, 0]
+        known[free[choose(features[free], count, features[known], labels[known])]] = True
+    return known.nonzero()[:, 0]
+
+
+def suggest() -> None:
+    """Each of 20 trials has its own nine tenths of the pool."""
+    print("| Set | Un-adapted: random, chosen | Adapted: random, chosen |\n|---|---|---|")
+    for name in SETS:
+        cells = []
+        for split in split_of(name, "source"), split_of(name):
+            counts, scores = [each * split.classes for each in ROUNDS], []
+            for seed in range(20):
+                rows = shuffled(len(split.pool), seed)[: 9 * len(split.pool) // 10]
+                picks = (
+                    rows[: sum(counts)],
+                    rows[chosen(split.pool[rows], split.labels[rows], counts)],
+                )
+                scores.append([*map(split.balanced_accuracy, picks)])
+            columns = zip(*scores, strict=True)
+            cells.append(", ".join(f"{fmean(c):.1f} ± {stdev(c):.1f}" for c in columns))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def skewed() -> None:
+    print("| Classes that 40 labels reach | Random | One round | Two |\n|---|---|---|---|")
+    cases = {}
+    for model in "source", "adapted":
+        split = split_of("eurosat", model)
+        features, labels = torch.cat([split.pool, split.test]), torch.cat(split[1::2])
+        pools = [skewed_rows(labels, common) for common in range(split.classes)]
+        cases[model] = [(features[rows], labels[rows]) for rows in pools]
+    cases["adapted on it"] = [split_of("eurosat", common=k)[:2] for k in ARGUMENTS.common]
+    for title, pools in cases.items():
+        random = [len(labels[shuffled(len(labels), 0)[:40]].unique()) for _, labels in pools]
+        ours = [[len(y[chosen(x, y, n)].unique()) for x, y in pools] for n in ([40], [20, 20])]
+        print(f"| {title} | {' | '.join(map(str, [random, *ours]))} |", flush=True)
+
+
+def halves(split: Split) -> list[tuple[Tensor, Tensor]]:
+    """100 draws of half the classes, and of five of the pool's rows for each."""
+    draws = []
+    for seed in range(100):
+        known, rows = (
+            shuffled(split.classes, seed)[: split.classes // 2],
+            shuffled(len(split.pool), seed),
+        )
+        draws.append((known, torch.cat([rows[split.labels[rows] == k][:5] for k in known])))
+    return draws
+
+
+def reject() -> None:
+    print(
+        "| Set | AUROC | Of confidence | Familiar kept | Others rejected |\n|---|---|---|---|---|"
+    )
+    for name in SETS:
+        split, found = split_of(name), []
+        for known, rows in halves(split):
+            labels, other = (
+                split.labels[rows].unique(return_inverse=True)[1],
+                ~torch.isin(split.truth, known),
+            )
+            scores = unfamiliarity(split.test, split.pool[rows], labels)
+            sure, _ = Classifier([], *fit_calibrated(split.pool[rows], labels, False)).best(
+                split.test
+            )
+            rates = (scores[~other] <= LIMIT).float().mean(), (scores[other] > LIMIT).float().mean()
+            found.append([roc_auc_score(other, scores), roc_auc_score(other, -sure), *rates])
+        print(f"| {name} | {' | '.join(f'{v:.3f}' for v in torch.tensor(found).mean(0))} |")
+    frames()
+
+
+def frames() -> None:
+    """All of `predict --reject`, from EuroSAT's pixels on."""
+    model = load_adapter(load_backbone(MODEL), ARGUMENTS.runs / f"eurosat-r18-{SIZE}.safetensors")
+    images, split = load_images(ARGUMENTS.data / "eurosat"), split_of("eurosat")
+    positions = {name: position for position, name in enumerate(images.names)}
+    rows = [positions[n] for n in torch.load(ARGUMENTS.runs / f"eurosat-r18-{SIZE}.pt")["names"]]
+    torch.manual_seed(0)
+    made = {
+        "black": torch.zeros(3, SIZE, SIZE),
+        "white": torch.ones(3, SIZE, SIZE),
+        "noise": torch.rand(3, SIZE, SIZE),
+        "grey noise": torch.rand(1, SIZE, SIZE).expand(3, -1, -1),
+        "larger noise": torch.rand(3, 4 * SIZE, 4 * SIZE),
+        "dark noise": 0.02 * torch.rand(3, SIZE, SIZE),
+        "coarse noise": F.interpolate(torch.rand(1, 3, SIZE // 4, SIZE // 4), SIZE)[0],
+    }
+    parts = rows[: len(split.pool)], rows[len(split.pool) :: 3]
+    pool, test, odd = embed_sets(model, *map(images.subset, parts), list(made.values()))
+    found = []
+    for known, rows in halves(split):
+        support = Embedded(pool.images.subset(rows.tolist()), *(part[rows] for part in pool[1:]))
+        kept, caught = (
+            torch.tensor(
+                [*map(bool, predictions(support, new, reject=True, progress=False).classes)]
+            )
+            for new in (test, odd)
+        )
+        familiar = torch.isin(test.images.require_labels(), known)
+        found.append([kept[familiar].float().mean(), *(~caught).float()])
+    kept, *caught = (100 * torch.tensor(found).mean(0)).tolist()
+    print(
+        f"\nKept {kept:.1f}%. Caught:",
+        *(f"{n} {c:.0f}%" for n, c in zip(made, caught, strict=True)),
+    )
+
+
+def sample(split: Split, rows: Tensor, labels: Tensor | None = None) -> Sample:
+    classes = (split.labels[rows] if labels is None else labels).tolist()
+    return Sample(split.pool[rows], [f"{k:02}" for k in classes], [*map(str, range(len(rows)))])
+
+
+def check() -> None:
+    """The truth is the figure on the test images, over the classes that have a label."""
+    print("| Set | Labels | Held: accuracy | Average class | Recall | Precision | Bias |")
+    print("|---|---|---|---|---|---|---|")
+    for name, count in ("eurosat", 40), ("eurosat", 150), ("blood", 40), ("dtd", 40):
+        split, held, errors = split_of(name), [[], [], [], []], []
+        for seed in range(200):
+            rows = shuffled(len(split.pool), seed)[:count]
+            found, matrix = (
+                check_features(sample(split, rows), progress=False),
+                confusion_matrix(split.truth, split.guesses(rows)),
+            )
+            right, known = 100 * matrix.diagonal(), split.labels[rows].unique().tolist()
+            recalls, precisions = (right / matrix.sum(axis).clip(1) for axis in (1, 0))
+            pairs = (
+                [(found.accuracy, right.sum() / matrix[known].sum())],
+                [(found.balanced_accuracy, recalls[known].mean())],
+                zip((each.recall for each in found.classes), recalls[known], strict=True),
+                zip((each.precision for each in found.classes), precisions[known], strict=True),
+            )
+            for column, each in zip(held, pairs, strict=True):
+                column += [rate.low <= truth <= rate.high for rate, truth in each if rate]
+            errors.append(found.balanced_accuracy.value - recalls[known].mean())
+        shares = " | ".join(f"{100 * fmean(column):.0f}%" for column in held)
+        print(f"| {name} | {count} | {shares} | {fmean(errors):+.1f} |", flush=True)
+    for name in "eurosat", "blood":
+        split, errors, counts = split_of(name), [], torch.zeros(2)
+        for seed in range(20):
+            rows = shuffled(len(split.pool), seed)[: 9 * len(split.pool) // 10]
+            picks = rows[chosen(split.pool[rows], split.labels[rows], [20, 10, 10])]
+            found = check_features(sample(split, picks), progress=False)
+            errors.append(found.balanced_accuracy.value - split.balanced_accuracy(picks))
+            labels = split.labels[rows[:60]]
+            labels[:3] = (labels[:3] + 1 + shuffled(split.classes - 1, seed)[:3]) % split.classes
+            suspects = check_features(sample(split, rows[:60], labels), progress=False).suspects
+            counts += torch.tensor([sum(int(each.file) < 3 for each in suspects), len(suspects)])
+        print(
+            f"\n{name}: on 40 chosen labels the bias is {fmean(errors):+.1f}. Of 60 with 3 wrong,"
+        )
+        print(
+            f"it names {counts[1] / 20:.1f}, and {counts[0] / 20:.1f} of those are the wrong ones."
+        )
+
+
+def intervals() -> None:
+    """Of the five-shot gain, between disjoint samples of EuroSAT's test images."""
+    before, after = split_of("eurosat", "source"), split_of("eurosat")
+    gains = []
+    for seed in range(4):
+        order = shuffled(len(after.truth), seed)
+        for rows in order[after.truth[order].argsort(stable=True)].view(-1, 10).T:
+            episodes = sample_episodes(after.truth[rows], "0123456789", 5)
+            old, new = (
+                classify(split.test[rows], episodes, "centroid") for split in (before, after)
+            )
+            gains.append(new.gain_over(old))
+    spread = 1.96 * stdev(gain.mean for gain in gains)
+    narrow, wide = (fmean(getattr(gain, key) for gain in gains) for key in ("ci95", "ci95_images"))
+    print(
+        f"Samples of 300 spread by ±{spread:.1f}: ci95 says ±{narrow:.1f}, ci95_images ±{wide:.1f}"
+    )
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (suggest, skewed, reject, check, intervals)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("tables", nargs="*", default=list(tables))
+    parser.add_argument("--common", type=int, nargs="*", default=[0, 1, 9], help="to adapt for")
+    ARGUMENTS = parser.parse_args()
+    for table in ARGUMENTS.tables:
+        tables[table]()

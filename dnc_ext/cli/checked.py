@@ -1,0 +1,66 @@
+"""The result of `dnc check`, for a terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+from dnc_ext.cli.printing import plain, rendered
+
+MAX_MATRIX, MAX_SUSPECTS = 12, 10  # --out and --json have more
+
+
+def check_text(check: Mapping[str, Any]) -> str:
+    parts = [_wrapped(check["verdict"]), _rates(check)]
+    if len(check["classes"]) <= MAX_MATRIX:
+        parts.append(_matrix(check))
+    if suspects := check["suspects"]:
+        lines = ["{file}: {label}, but looks like {guess}".format(**each) for each in suspects]
+        if len(lines) > MAX_SUSPECTS:
+            lines[MAX_SUSPECTS:] = [f"and {len(lines) - MAX_SUSPECTS:,} more"]
+        parts.append("\n".join(["Labels that look wrong:", *(f"  {plain(t)}" for t in lines)]))
+    parts.append("\n".join(["Next:", *(_wrapped(step, "- ") for step in check["advice"])]))
+    return "\n\n".join(parts) + "\n"
+
+
+def _rates(check: Mapping[str, Any]) -> str:
+    how = "Cross-validated" if check["cross_validated"] else "Tested"
+    table = _table("Class", "Labels", "Tested", "Precision, %", "Recall, %")
+    for each in check["classes"]:
+        counts = (f"{each[key]:,}" for key in ("labels", "tested"))
+        table.add_row(plain(each["name"]), *counts, _rate(each["precision"]), _rate(each["recall"]))
+    table.add_section()
+    table.add_row("Average class", "", "", "", _rate(check["balanced_accuracy"]))
+    table.add_row("All images", "", f"{check['tested']:,}", "", _rate(check["accuracy"]))
+    return f"{how}, with 95% intervals:\n{rendered(table).rstrip()}"
+
+
+def _matrix(check: Mapping[str, Any]) -> str:
+    table = _table("Labeled as / given", *(str(n + 1) for n in range(len(check["classes"]))))
+    table.padding = 0, 0, 0, 1
+    for number, (each, row) in enumerate(zip(check["classes"], check["confusion"], strict=True), 1):
+        table.add_row(f"{number:2} {plain(each['name'])}", *(str(count or ".") for count in row))
+    return rendered(table).rstrip()
+
+
+def _table(first: str, *others: str) -> Table:
+    """Where the terminal is narrow, names wrap and figures stay whole."""
+    figures = (Column(title, justify="right", no_wrap=True) for title in others)
+    return Table(Column(first, overflow="fold"), *figures, box=box.SIMPLE_HEAD, show_edge=False)
+
+
+def _rate(rate: Mapping[str, float] | None) -> str:
+    if not rate:
+        return "-"
+    interval = f"({rate['low']:.0f}-{rate['high']:.0f})"
+    return f"{rate['value']:.0f} {interval:>8}"
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    width, indent = min(shutil.get_terminal_size().columns, 100), " " * len(bullet)
+    return textwrap.fill(
+        plain(text), width, initial_indent=bullet, subsequent_indent=indent, break_on_hyphens=False
+    )

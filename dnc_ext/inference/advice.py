@@ -1,0 +1,97 @@
+"""What a check's figures mean for its user, in plain sentences."""
+
+import numpy as np
+
+from dnc_ext.errors import listed
+from dnc_ext.inference.rates import ClassRates, Rate
+
+# Rules of thumb, in percent: only the user knows what a mistake costs.
+GOOD, WEAK = 80, 60
+FEW_LABELS, MANY_LABELS = 4, 30  # of a class; past many, more of them help little
+CONFUSED_SHARE, CONFUSED_PAIRS = 0.1, 3
+
+BIASED = (
+    "Labels that were chosen, by dnc suggest or by eye, make a biased test. For a fair one, label "
+    "the images of dnc suggest --random, and give them as --test."
+)
+
+
+def verdict(classes: list[ClassRates], balanced: Rate) -> str:
+    """Judges by the interval, so that a lucky handful of images is not called good."""
+    if balanced.high < GOOD:
+        opening = "Not good enough to use yet"
+    elif balanced.value < GOOD:
+        opening = "Probably not good enough to use yet"
+    elif balanced.low < GOOD:
+        opening = "Promising, but too few images were tested to be sure"
+    elif weak := _weak(classes):
+        opening = f"Good enough to use, but not for {listed([each.name for each in weak], 3)}"
+    else:
+        opening = "Good enough to use"
+    return (
+        f"{opening}: it gets {balanced.value:.0f}% of an average class right, and likely "
+        f"{balanced.low:.0f} to {balanced.high:.0f}% on new images."
+    )
+
+
+def next_steps(
+    classes: list[ClassRates],
+    confusion: np.ndarray,
+    balanced: Rate,
+    suspects: int,
+    cross_validated: bool,
+) -> list[str]:
+    steps = []
+    if suspects:
+        steps.append(f"Look again at the {counted(suspects, 'label')} that may be wrong.")
+    for count in range(FEW_LABELS):
+        if few := [each.name for each in classes if each.labels == count]:
+            have = "has" if len(few) == 1 else "each have"
+            untested = ", which cannot be tested" * (cross_validated and count == 1)
+            steps.append(f"{listed(few)} {have} {counted(count, 'label')}{untested}: add more.")
+    if not cross_validated and (absent := [each.name for each in classes if not each.tested]):
+        steps.append(f"The test has no image of {listed(absent)}: add some.")
+    for first, second, count in _confused(confusion):
+        pair = classes[first], classes[second]
+        steps.append(
+            f"{pair[0].name} and {pair[1].name} are confused in {count:,} of their "
+            f"{pair[0].tested + pair[1].tested:,} images: label more of both, or merge them."
+        )
+    if balanced.value < GOOD or _weak(classes):
+        if np.median([each.labels for each in classes]) < MANY_LABELS:
+            steps.append("Label another round of dnc suggest.")
+        else:
+            steps.append("More labels will help little: try dnc finetune, or a larger --size.")
+    elif balanced.low >= GOOD:
+        steps.append("Go on to dnc predict, or dnc export.")
+    elif cross_validated:
+        steps.append("To be sure, label another round of dnc suggest, or a test.")
+    else:
+        steps.append("To be sure, label a larger test.")
+    return steps
+
+
+def of_copies(count: int) -> list[str]:
+    return [f"Left out of the test: {counted(count, 'repeat')} of a labeled image."] * (count > 0)
+
+
+def of_overlap(count: int) -> list[str]:
+    return [f"Left out of the test: {counted(count, 'image')} labeled already."] * (count > 0)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _weak(classes: list[ClassRates]) -> list[ClassRates]:
+    recalls = {each: each.recall.value for each in classes if each.recall}
+    return sorted((each for each in recalls if recalls[each] < WEAK), key=recalls.__getitem__)
+
+
+def _confused(confusion: np.ndarray) -> list[tuple[int, int, int]]:
+    """The pairs of classes that are most often taken for each other, and how often."""
+    counts, tested = np.triu(confusion + confusion.T, 1), confusion.sum(1)
+    shares = (counts > 1) * counts / (tested[:, None] + tested).clip(1)
+    worst = np.argsort(-shares, axis=None, kind="stable")[:CONFUSED_PAIRS]
+    pairs = zip(*np.unravel_index(worst, shares.shape), strict=True)
+    return [(int(a), int(b), int(counts[a, b])) for a, b in pairs if shares[a, b] >= CONFUSED_SHARE]

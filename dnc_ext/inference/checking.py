@@ -1,0 +1,190 @@
+"""How good the classifier of `predict` is, over all its classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.errors import InputError
+from dnc_ext.files import StrPath
+from dnc_ext.inference import advice
+from dnc_ext.inference.embedded import embed_sets
+from dnc_ext.inference.prediction import (
+    Classifier,
+    fit_calibrated,
+    held_out_logits,
+    sharpness_of,
+    support_classes,
+)
+from dnc_ext.inference.rates import ClassRates, Rate, class_rates, overall_rates
+from dnc_ext.inference.similarity import first_copies
+from dnc_ext.progress import Progress
+
+# Labels times folds. So a few dozen labels are left out one at a time, and many a fifth at a time.
+FITTED_ROWS, LEAST_FOLDS = 2500, 5
+SUSPECT_ODDS = 10  # of the guess against the label
+MAX_CLASSES = 2000  # the confusion matrix grows with the square
+
+
+class Sample(NamedTuple):
+    features: Tensor  # (N, d) on the CPU
+    classes: Sequence[str]  # each image's
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, images: ImageSet, features: Tensor) -> "Sample":
+        classes = images.classes
+        return cls(features, [classes[k] for k in images.require_labels().tolist()], images.names)
+
+    def rows(self, kept: Tensor) -> "Sample":
+        classes, names = ([part[row] for row in kept.tolist()] for part in self[1:])
+        return Sample(self.features[kept], classes, names)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """An image whose label looks wrong to a classifier that was not fitted to it."""
+
+    file: str
+    label: str
+    guess: str
+    confidence: float  # in the guess
+
+
+@dataclass(frozen=True)
+class Check:
+    """Rates are in percent, each a `value` with the `low` and `high` end of its 95% interval."""
+
+    verdict: str
+    cross_validated: bool  # or else on a separate test
+    tested: int
+    accuracy: Rate
+    balanced_accuracy: Rate  # the mean of the classes' recalls
+    classes: list[ClassRates]
+    confusion: list[list[int]]  # [labeled as][classified as], in the order of `classes`
+    suspects: list[Suspect]  # the most doubted first
+    advice: list[str]
+
+
+def check(
+    model: nn.Module,
+    support: Images,
+    test: Images | None = None,
+    *,
+    size: int | None = None,
+    precision: str = "float32",
+    cache: StrPath | None = None,
+    progress: Progress = True,
+) -> Check:
+    """Scores the classifier that `predict` fits to `support`, and says what would improve it.
+
+    Args:
+        model, support, size, precision, cache, progress: As for `predict`.
+        test: Other labeled images, best drawn at random. Without them, `support` is
+            cross-validated, which is a biased test if `suggest` chose it.
+
+    Returns:
+        A `verdict`, `accuracy`, `balanced_accuracy`, each of the `classes`' precision and recall,
+        the `confusion` matrix, the `suspects` among the labels, and `advice`.
+
+    Raises:
+        InputError: Labels are missing, an image cannot be read, or no image is left to test.
+
+    Example:
+        >>> found = check(model, load_images("labeled"))
+        >>> found.verdict, found.balanced_accuracy.low
+    """
+    support_classes(support := as_image_set(support))
+    tests = [] if test is None else [as_image_set(test)]
+    for each in tests:
+        each.require_labels()
+    sets = embed_sets(
+        model, support, *tests, size=size, precision=precision, cache=cache, progress=progress
+    )
+    return check_features(*(Sample.of(s.images, s.features) for s in sets), progress=progress)
+
+
+@torch.autocast("cpu", enabled=False)
+def check_features(
+    support: Sample, test: Sample | None = None, *, chosen: bool = True, progress: Progress = True
+) -> Check:
+    """`chosen` is whether the support may be other than a random sample."""
+    known = sorted(set(support.classes))
+    classes = known + sorted(set(test.classes if test else ()).difference(known))
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"{len(classes):,} classes are past the limit of {MAX_CLASSES:,}")
+    distinct = _without_copies(support)
+    notes = advice.of_copies(len(support.names) - len(distinct.names))
+    labels = _positions(distinct.classes, known)
+    counts, logits = labels.bincount(minlength=len(classes)), _cross_validated(distinct, progress)
+    suspects = _suspects(distinct, known, logits)
+    if test is None:
+        if not (testable := counts[labels] > 1).any():
+            raise InputError("each class has one label, so none can be held out; label more")
+        truth, guesses = labels[testable], logits[testable].argmax(1)
+        notes += [advice.BIASED] * chosen
+    else:
+        fresh = _without_copies(test, seen=support.features)
+        if not fresh.names:
+            raise InputError(
+                "each image of the test is among the labeled ones; a test needs others"
+            )
+        notes += advice.of_overlap(len(test.names) - len(fresh.names))
+        layer = fit_calibrated(support.features, _positions(support.classes, known), progress)
+        truth = _positions(fresh.classes, classes)
+        guesses = Classifier(known, *layer).best(fresh.features)[1]
+    cells = (truth * len(classes) + guesses).bincount(minlength=len(classes) ** 2)
+    confusion = cells.view(len(classes), -1).numpy()
+    rates = class_rates(classes, counts.tolist(), confusion)
+    accuracy, balanced = overall_rates(confusion)
+    steps = advice.next_steps(rates, confusion, balanced, len(suspects), test is None)
+    return Check(
+        verdict=advice.verdict(rates, balanced),
+        cross_validated=test is None,
+        tested=len(truth),
+        accuracy=accuracy,
+        balanced_accuracy=balanced,
+        classes=rates,
+        confusion=confusion.tolist(),
+        suspects=suspects,
+        advice=steps + notes,
+    )
+
+
+def _positions(each: Sequence[str], classes: list[str]) -> Tensor:
+    positions = {name: position for position, name in enumerate(classes)}
+    return torch.tensor([positions[name] for name in each])
+
+
+def _without_copies(images: Sample, seen: Tensor | None = None) -> Sample:
+    """A copy would be tested by its original. One with another label stays, to be a suspect."""
+    start = 0 if seen is None else len(seen)
+    firsts = first_copies(images.features if seen is None else torch.cat([seen, images.features]))
+    kept: dict[tuple[int, str], int] = {}
+    for row, (first, name) in enumerate(zip(firsts[start:].tolist(), images.classes, strict=True)):
+        if first >= start:
+            kept.setdefault((first, name), row)
+    return images.rows(torch.tensor(list(kept.values()), dtype=torch.long))
+
+
+def _cross_validated(images: Sample, progress: Progress) -> Tensor:
+    """Calibrated logits (N, classes). Each class is dealt evenly over the folds."""
+    labels, features = _positions(images.classes, sorted(set(images.classes))), images.features
+    if len(features) < features.shape[1]:  # the same fit, in the few directions that they span
+        features = torch.linalg.qr((features - features.mean(0)).T, mode="r").R.T
+    folds = labels.argsort(stable=True).argsort() % max(LEAST_FOLDS, FITTED_ROWS // len(labels))
+    logits = held_out_logits(features, labels, folds, progress)
+    return sharpness_of(logits, labels) * logits
+
+
+def _suspects(images: Sample, classes: list[str], logits: Tensor) -> list[Suspect]:
+    labels, (confidences, guesses) = _positions(images.classes, classes), logits.softmax(1).max(1)
+    odds = (logits.max(1).values - logits[torch.arange(len(labels)), labels]).exp()
+    odds[labels.bincount()[labels] < 3] = 0  # of two that disagree, either may be right
+    return [
+        Suspect(images.names[n], images.classes[n], classes[guesses[n]], confidences[n].item())
+        for n in odds.argsort(descending=True, stable=True)[: (odds > SUSPECT_ODDS).sum()].tolist()
+    ]

@@ -1,0 +1,72 @@
+"""Sets of images with their features: what `predict`, `suggest` and `check` start from."""
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dnc_ext import models
+from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.image_set import naming_all
+from dnc_ext.errors import UnreadableImages
+from dnc_ext.files import StrPath
+from dnc_ext.inference.cache import model_digest, through_cache
+from dnc_ext.inference.embedding import join_features, require_finite, run_batches
+from dnc_ext.inference.familiarity import structure_of
+from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.progress import Progress
+
+
+class Embedded(NamedTuple):
+    images: ImageSet
+    features: Tensor  # (N, d) on the CPU, all finite
+    structure: Tensor  # (N,), as `structure_of` gives it
+
+
+@torch.no_grad()
+def embed_sets(
+    model: nn.Module,
+    *sets: Images,
+    size: int | None = None,
+    precision: str = "float32",
+    cache: StrPath | None = None,
+    skip_bad: bool = False,
+    progress: Progress = True,
+) -> list[Embedded]:
+    """Each set is read with the bands and the range of the first.
+
+    With a folder as the `cache`, no file is decoded that this model has embedded before.
+    """
+    first, *others = map(as_image_set, sets)
+    waiting = [first.like(first, model), *(images.like(first, model) for images in others)]
+    network, done = FastPath(models.unwrapped(model), precision, fixed=True), list[Embedded]()
+
+    def run(x: Tensor) -> Tensor:
+        return require_finite(torch.column_stack([models.features(network, x), structure_of(x)]))
+
+    def embedded(images: ImageSet) -> Embedded:
+        def batches(positions: list[int] | None = None) -> Generator[Tensor, None, None]:
+            part = images if positions is None else images.subset(positions)
+            return run_batches(model, run, part, spec, None, progress)
+
+        spec = images.input_spec(model, size)
+        if cache is not None and (files := images.whole_files):
+            name = model_digest(model, spec, precision)
+            rows = through_cache(cache, name, files, batches, progress)
+        else:
+            with closing(batches()) as each:
+                rows = join_features((batch.cpu() for batch in each), len(images))
+        return Embedded(images, rows[:, :-1], rows[:, -1])
+
+    for position, images in enumerate(waiting):
+        later = [] if skip_bad else waiting[position + 1 :]
+        try:
+            with naming_all(images.input_spec(model, size), *later):
+                done.append(embedded(images))
+        except UnreadableImages as error:
+            if not skip_bad:
+                raise
+            done.append(embedded(images.without(error.causes)))
+    return done

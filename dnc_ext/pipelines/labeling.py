@@ -1,0 +1,77 @@
+"""The loop of labeling: `dnc suggest` chooses images, and `dnc check` judges the classifier."""
+
+import logging
+import warnings
+from dataclasses import asdict
+from typing import Any
+
+from dnc_ext.data import load_images
+from dnc_ext.errors import DncWarning
+from dnc_ext.files import write_atomically
+from dnc_ext.inference.advice import counted
+from dnc_ext.inference.checking import Sample, check_features
+from dnc_ext.inference.suggestion import suggestions
+from dnc_ext.pipelines.applying import embedded, load_labeled, load_support, skipped, table_of
+from dnc_ext.pipelines.outputs import Outputs
+from dnc_ext.pipelines.placing import place
+from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.settings import Bands
+from dnc_ext.settings.everyday import Check, Suggest
+
+log = logging.getLogger(__name__)
+
+
+def run_suggesting(job: Suggest) -> dict[str, Any]:
+    """Writes the table and its contact sheet, or the folder, if the job names one."""
+    outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
+    labeled = [load_labeled(job.support or job.images, **job.labeling)] if job.has_labels else []
+    model = ready_model(job)
+    so_far = f", after {counted(len(labeled[0]), 'label')}" if labeled else ""
+    log.info(f"Choosing {job.count:,} of {counted(len(images), 'image')}{so_far}")
+    *known, pool = sets = embedded(job, model, *labeled, images)
+    found = suggestions(pool, job.count, *known, random=job.random)
+    if len(found) < job.count:
+        message = f"only {counted(len(found), 'image')} left to label, without blanks and copies"
+        warnings.warn(message, DncWarning, stacklevel=2)
+    result = result_of(job, model) | {"suggestions": found.names, "skipped": skipped(sets)}
+    chosen = pool.images.subset(found.positions)
+    if job.out and job.as_table:
+        from dnc_ext.report import contact_sheet  # slow to import
+
+        sheet = contact_sheet(chosen, job.out.name, labeled[0].classes if labeled else [])
+        with outputs.writing():
+            write_atomically(job.files[1], sheet.encode())
+            write_atomically(job.out, suggestions_csv(result))
+        log.info(f"Fill in its classes, and give it back with --labels {job.out}")
+    elif job.out:
+        with outputs.writing():
+            place(chosen, job.out, None, link=False)
+        log.info("Move its images into a folder for each class, and give those with --support")
+    return result
+
+
+def suggestions_csv(result: dict[str, Any]) -> bytes:
+    return table_of(["file", "class"], [[name, ""] for name in result["suggestions"]])
+
+
+def run_checking(job: Check) -> dict[str, Any]:
+    """Writes the page too, if the job names one."""
+    outputs, folder = Outputs(job), job.support or job.images
+    assert folder
+    labeled = [load_support(folder, **job.labeling)]
+    if job.test and job.test.is_file():
+        labeled.append(load_labeled(job.images or folder, **job.labeling | {"labels": job.test}))
+    elif job.test:
+        labeled.append(load_labeled(job.test, **job.given(Bands)))
+    model = ready_model(job)
+    log.info(f"Checking a classifier of {counted(len(labeled[0]), 'label')}")
+    sets = embedded(job, model, *labeled)
+    found = asdict(check_features(*(Sample.of(each.images, each.features) for each in sets)))
+    if job.out:
+        from dnc_ext.report import check_page  # slow to import
+
+        subject = ", ".join(path.absolute().name for path in job.labels or [folder])
+        page = check_page(found, sets[0].images, subject)
+        with outputs.writing():
+            write_atomically(job.out, page.encode())
+    return result_of(job, model) | found | {"skipped": skipped(sets)}
