@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from dnc_ext.errors import InputError
 from dnc_ext.ops.conv import Plan, Size, check_algorithm, compose, convolve, pad_evenly, pair
+from dnc_ext.ops.private_torch import has_hooks
 
 _OPTIONS = (
     "in_channels",
@@ -133,7 +134,7 @@ class AtomConv2d(nn.Module):
             return "its weight is parametrized"
         if isinstance(conv.weight, nn.UninitializedParameter):
             return "it is lazy, and has no weight yet"
-        if conv._forward_hooks or conv._forward_pre_hooks or conv._backward_hooks:
+        if has_hooks(conv):
             return "it has hooks"
         overrides = any(
             name in vars(conv) or getattr(type(conv), name) is not getattr(nn.Conv2d, name)

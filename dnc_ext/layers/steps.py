@@ -11,6 +11,7 @@ from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.ops.conv import Plan
 from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
+from dnc_ext.ops.private_torch import pre_hooks, under_torch_func
 from dnc_ext.ops.stem import can_pool_stem, pooled_stem
 
 SAMPLING, LEAST_SAMPLE = 4, 4  # an estimate takes one image in so many, if that leaves enough
@@ -83,7 +84,7 @@ def _packed(
         and (x.shape[-1:] if linear else x.shape[1:-2]) == (sources,)
         and not (divided and (module.algorithm != "auto" or _trains(weight)))
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
+        and not under_torch_func()
     ):
         return None
     maps = x.reshape(1, -1, 1, sources).permute(0, 3, 1, 2) if linear else x
@@ -103,7 +104,7 @@ def _packed(
 
 
 def _after_pre_hooks(module: nn.Module, x: Tensor) -> Tensor:
-    for hook in tuple(module._forward_pre_hooks.values()):
+    for hook in pre_hooks(module):
         if (result := hook(module, (x,))) is not None:
             (x,) = result if isinstance(result, tuple) else (result,)
     return x

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.modules import module as torch_module
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.updated import UpdatedLayer
+from dnc_ext.ops.private_torch import has_global_hooks, has_hooks
 
 LEAST_CHANNELS = 8  # fewer do not fill a vector
 
@@ -24,19 +24,8 @@ def is_watched(module: nn.Module) -> bool:
 
     A step runs a convolution's forward pre-hooks itself, unless they take keywords.
     """
-    own = vars(module)
-    pre_hooks = "_forward_pre_hooks" + "_with_kwargs" * (type(module) in (nn.Conv2d, AtomConv2d))
-    return bool(
-        "forward" in own
-        or own[pre_hooks]
-        or own["_forward_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    hooked = has_hooks(module, plain_pre_hooks=type(module) not in (nn.Conv2d, AtomConv2d))
+    return hooked or "forward" in vars(module) or has_global_hooks()
 
 
 def is_packable(module: Any) -> bool:

@@ -5,6 +5,7 @@ import torch
 from dnc_ext.errors import InputError
 from dnc_ext.ops import native
 from dnc_ext.ops.build import targets
+from dnc_ext.ops.private_torch import can_use_amx
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
@@ -38,4 +39,4 @@ def packs_products(precision: str, device: torch.device) -> bool:
 
 def _has_matrix_unit() -> bool:
     """Intel's AMX, which oneDNN uses for bfloat16. ATEN_CPU_CAPABILITY can rule it out."""
-    return targets.cpu_isa().startswith("avx512") and torch.cpu._init_amx()
+    return targets.cpu_isa().startswith("avx512") and can_use_amx()

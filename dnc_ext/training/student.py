@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from dnc_ext import devices, distributed
 from dnc_ext.data import PixelStore
 from dnc_ext.inference.embedding import join_features
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models import InputSpec, device_of, evaluating, features
+from dnc_ext.ops.private_torch import BatchNorm
 from dnc_ext.progress import Progress, counting
 from dnc_ext.training.views import Views
 
@@ -70,5 +70,5 @@ class Student:
         """Whether BatchNorm is in training mode, and whether all the other layers are."""
         with evaluating(self.model), devices.borrowing(self.device):
             for module in self.model.modules():
-                module.training = live_statistics if isinstance(module, _BatchNorm) else dropout
+                module.training = live_statistics if isinstance(module, BatchNorm) else dropout
             yield

@@ -10,6 +10,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.ops import native
 from dnc_ext.ops.conv import composed, cpu, cuda
 from dnc_ext.ops.conv.kernel import ConvShape, Kernel, Plan
+from dnc_ext.ops.private_torch import under_torch_func
 
 ALGORITHMS = ("auto", "fused", "composed")
 COMPOSED = Plan("composed", "composed")
@@ -32,8 +33,7 @@ def make_plan(algorithm: str, shape: ConvShape, device: torch.device) -> Plan:
     check_algorithm(algorithm)
     if algorithm == "composed" or device.type == "meta":
         return COMPOSED
-    # torch.func.debug_unwrap is the only public way to ask, and torch.compile cannot trace it.
-    if torch._C._are_functorch_transforms_active():
+    if under_torch_func():
         if algorithm == "fused":
             raise InputError("the fused kernel cannot run under torch.func: use algorithm='auto'")
         return COMPOSED

@@ -1,0 +1,42 @@
+"""All that we ask of torch by a private name, since no public one gives the same answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm  # the base of every kind, and of other libraries' kinds
+
+
+def under_torch_func() -> bool:
+    """The public torch.func.debug_unwrap tells too, but torch.compile cannot trace it."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def can_use_amx() -> bool:
+    """Unlike the processor's flags, this also asks the operating system."""
+    return torch.cpu._init_amx()
+
+
+def pre_hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
+    return tuple(module._forward_pre_hooks.values())
+
+
+def has_hooks(module: nn.Module, plain_pre_hooks: bool = True) -> bool:
+    """Without `plain_pre_hooks`, a forward pre-hook counts only if it takes keywords."""
+    pre = module._forward_pre_hooks if plain_pre_hooks else module._forward_pre_hooks_with_kwargs
+    return bool(
+        pre or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+    )
