@@ -16,5 +16,6 @@ from .layers import AtomConv2d as AtomConv2d
 from .ops.conv import atom_conv2d as atom_conv2d
 from .ops.lasso import lasso as lasso
 from .recipes import conform as conform
+from .recipes import finetune as finetune
 
 __version__: str

@@ -1,8 +1,8 @@
 """The commands that lead from a folder of images to a classifier."""
 
 from dnc_ext.cli.checked import check_text
-from dnc_ext.cli.printing import Show
-from dnc_ext.settings.everyday import Adapt, Check, Embed, Export, Map, Predict, Suggest
+from dnc_ext.cli.printing import Show, verification_table
+from dnc_ext.settings.everyday import Adapt, Check, Embed, Export, Finetune, Map, Predict, Suggest
 
 
 def adapt(job: Adapt, show: Show) -> None:
@@ -49,6 +49,22 @@ def predict(job: Predict, show: Show) -> None:
     show(result, "" if job.out else predictions_csv(result))
 
 
+def finetune(job: Finetune, show: Show) -> None:
+    """Train an adapter on some hundreds of labels. It keeps the earlier weights if they are better.
+
+    Example: dnc finetune labeled --adapter leaves.safetensors --out tuned.safetensors
+    """
+    from dnc_ext.pipelines.finetuning import run_finetuning
+
+    if result := run_finetuning(job):
+        show(
+            result,
+            f"Balanced accuracy on {len(result['held_out']):,} held-out images: "
+            f"{result['before']:.1f}% before, {result['after']:.1f}% after. "
+            f"The adapter has the {'new' if result['kept'] else 'earlier'} weights.\n",
+        )
+
+
 def map_(job: Map, show: Show) -> None:
     """Classify a large scene tile by tile, and write a GeoTIFF and a picture of the classes.
 
@@ -76,7 +92,8 @@ def export(job: Export, show: Show) -> None:
     """
     from dnc_ext.pipelines.exporting import run_exporting
 
-    show(run_exporting(job), "")
+    result = run_exporting(job)
+    show(result, verification_table(result["verified"]) if result["verified"] else "")
 
 
-COMMANDS = [adapt, suggest, check, predict, map_, embed, export]
+COMMANDS = [adapt, suggest, check, predict, finetune, map_, embed, export]

@@ -63,6 +63,19 @@ def accuracy_table(result: Mapping[str, Any], rows: Mapping[str, Scores]) -> str
     return rendered(table)
 
 
+def verification_table(files: Mapping[str, Mapping[str, Any]]) -> str:
+    titles = "Size, MB", "ms an image", "Same class as predict", "Features' cosine"
+    caption = f"In onnxruntime on this CPU, on {files['float32']['images']:,} images"
+    table = Table("File", box=box.SIMPLE_HEAD, caption=caption)
+    for title in titles:
+        table.add_column(title, justify="right")
+    for kind, found in files.items():
+        same = "no classifier" if found["agreement"] is None else f"{found['agreement']:.1f}%"
+        size, speed = f"{found['bytes'] / 1e6:.1f}", f"{found['milliseconds']:.2f}"
+        table.add_row(kind, size, speed, same, f"{found['cosine']:.4f}")
+    return rendered(table)
+
+
 def rendered(table: Table) -> str:
     console = Console(markup=False, emoji=False)
     with console.capture() as capture:

@@ -144,7 +144,7 @@ def fit_calibrated(features: Tensor, labels: Tensor, progress: Progress) -> tupl
     ranks = torch.empty_like(labels)  # of each image within its class
     ranks[labels.argsort(stable=True)] = torch.cat([torch.arange(n) for n in counts.tolist()])
     sharpness = sharpness_of(held_out_logits(features, labels, ranks % FOLDS, progress), labels)
-    weight, bias = _fit(features, labels)
+    weight, bias = fit_linear(features, labels)
     return sharpness * weight, sharpness * bias
 
 
@@ -156,7 +156,7 @@ def held_out_logits(features: Tensor, labels: Tensor, folds: Tensor, progress: P
     logits, numbers = torch.zeros(len(labels), len(counts)), folds[folds >= 0].unique()
     with progress_bar("Fitting the classifier", len(numbers), progress) as advance:
         for held in (folds == number for number in numbers):
-            logits[held] = F.linear(features[held], *_fit(features[~held], labels[~held]))
+            logits[held] = F.linear(features[held], *fit_linear(features[~held], labels[~held]))
             advance()
     return logits
 
@@ -171,7 +171,8 @@ def sharpness_of(held_out: Tensor, labels: Tensor) -> Tensor:
     return SHARPNESSES[costs.argmin()]
 
 
-def _fit(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def fit_linear(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """`fit_calibrated` without the scaling, which changes no image's class."""
     variance, centre = torch.var_mean(features, 0, correction=0)
     scale = variance.sum().sqrt().item() or 1
     with warnings.catch_warnings():  # one image a class looks like a regression to scikit-learn

@@ -1,9 +1,11 @@
 """`dnc export`."""
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
-from dnc_ext.inference.export import converted
+from dnc_ext.data import load_images
+from dnc_ext.inference.export import MOST_VERIFIED, converted, sample
 from dnc_ext.inference.prediction import support_classes
 from dnc_ext.pipelines.applying import load_support
 from dnc_ext.pipelines.outputs import Outputs
@@ -13,15 +15,21 @@ from dnc_ext.settings.everyday import Export
 
 
 def run_exporting(job: Export) -> dict[str, Any]:
-    outputs = Outputs(job)
+    outputs, bands = Outputs(job), job.given(Bands)
     support = load_support(job.support, **job.given(Labeled, Bands)) if job.support else None
+    verify = sample(load_images(job.verify, **bands), MOST_VERIFIED) if job.verify else None
     model, kind = ready_model(job), "onnx" if job.out.suffix.lower() == ".onnx" else "timm"
+    if job.skip_bad:
+        support = support and support.readable(support.input_spec(model))
+        verify = verify and verify.readable((support or verify).input_spec(model))
     fitted = f", with a classifier for {len(support):,} labeled images" if support else ""
     logging.getLogger(__name__).info(f"Converting the model for {kind}{fitted}")
-    write = converted(model, job.out, support)
+    write, found = converted(model, job.out, support, int8=job.int8, verify=verify)
     with outputs.writing():
         write()
     return result_of(job, model) | {
         "kind": kind,
         "classes": support and support_classes(support)[0],
+        "verified": {name: asdict(each) for name, each in found.items()},
+        "skipped": sorted({path for part in (support, verify) if part for path in part.skipped}),
     }

@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from dnc_ext import distributed
@@ -16,6 +15,7 @@ from dnc_ext.files import StrPath
 from dnc_ext.models import InputSpec, unwrapped
 from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
+from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.byol import BYOL
 from dnc_ext.recipes.distillation import DynamicDistillation
 from dnc_ext.recipes.neighbors.recipe import Neighbors
@@ -23,7 +23,7 @@ from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
 from dnc_ext.recipes.simclr import SimCLR
 from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.recipes.startup import Startup
-from dnc_ext.settings import POSITIVE, SHARE, between
+from dnc_ext.settings import between
 from dnc_ext.training.checkpoint import earlier_findings
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Recipe, Settings
@@ -96,16 +96,11 @@ def conform(
         >>> training = conform(model, load_images("tiles"), size=64)
     """
     kind = _kind(recipe)
-    between(1).check("steps", steps)
-    between(0).require("seed", seed)
-    between(2).check("batch_size", batch_size)
-    POSITIVE.check("learning_rate", learning_rate)
-    SHARE.check("min_crop", min_crop)
     check_protocol(recipe, protocol)
     if far is not None and not (recipe == "neighbors" and 0 <= far <= 1):
         raise InputError(f"far must be from 0 to 1, and is for the recipe neighbors; got {far}")
     check_precision(precision)
-    _check_model(model := unwrapped(model))
+    check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
     images = bank_of(as_image_set(images), recipe)
     spec = images.input_spec(model, size, widen=True)
     between(3).require("size", spec.size)
@@ -216,15 +211,3 @@ def bank_of(images: ImageSet, recipe: str) -> ImageSet:
     if len(images) < 2:
         raise InputError(f"conform needs at least 2 images, but got {len(images)}")
     return images.split(limit)[0] if limit and len(images) > limit else images
-
-
-def _check_model(model: nn.Module) -> None:
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not trained:
-        raise InputError("no parameter of the model requires grad; call prepare(model) first")
-    for name, parameter in trained.items():
-        if parameter.dtype != torch.float32:
-            raise InputError(
-                f"conform trains float32 weights, but {name} is {parameter.dtype}; "
-                "call model.float()"
-            )

@@ -43,6 +43,7 @@ COUNT, SEED, EPISODES = between(1, 10**9), between(0, 2**32 - 1), between(2, 10*
 BATCH, PRECISION = between(2, 2**16), one_of("auto", "float32", "bfloat16")
 POSITIVE = Rule("a positive number", lambda value: 0 < value < math.inf)
 SHARE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+HELD_OUT = Rule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5)
 
 
 def flag(default: Any, help: str, rule: Rule = ANY, **shown: Any) -> Any:
@@ -184,19 +185,24 @@ class Precise(Settings):
     precision: str | None = flag(None, "Of training: auto (default), float32, bfloat16.", PRECISION)
 
 
-class Conforming(Precise):
-    """The arguments of `conform`. With the images and the model, they identify a checkpoint."""
+class Stepping(Precise):
+    """The arguments that `conform` and `finetune` share."""
 
-    recipe: str = flag(
-        "neighbors", "How it trains: neighbors, simclr, byol, startup or dynamic-distillation."
-    )
-    protocol: str | None = flag(None, "What simclr and byol follow: paper (default) or benchmark.")
     steps: int | None = flag(None, "Training steps. Default: the recipe's.", COUNT)
     batch_size: int | None = flag(None, "Images in a step. Default: the recipe's.", BATCH)
     learning_rate: float | None = flag(None, "The peak rate. Default: the recipe's.", POSITIVE)
     flip: bool | None = flag(None, "Train on mirror images too, as by default. Not for text.")
     rotate: bool | None = flag(None, "Train on quarter turns too, for images with no up.")
     min_crop: float | None = flag(None, "The least share of an image's area in a view.", SHARE)
+
+
+class Conforming(Stepping):
+    """The arguments of `conform`. With the images and the model, they identify a checkpoint."""
+
+    recipe: str = flag(
+        "neighbors", "How it trains: neighbors, simclr, byol, startup or dynamic-distillation."
+    )
+    protocol: str | None = flag(None, "What simclr and byol follow: paper (default) or benchmark.")
 
 
 class Adapting(Conforming, Preparing, Sized, Pretrained):

@@ -6,12 +6,15 @@ from typing import Any, ClassVar
 from dnc_ext.errors import InputError
 from dnc_ext.settings import (
     COUNT,
+    HELD_OUT,
+    SEED,
     Adapted,
     Adapting,
     Bands,
     Embedding,
     Kernels,
     Labeled,
+    Stepping,
     Tolerant,
     argument,
     between,
@@ -144,13 +147,37 @@ class Map(Labeled, Embedding):
         return self.out, self.out.with_suffix(".png")
 
 
-class Export(Labeled, Bands, Adapted):
+class Finetune(Labeled, Tolerant, Bands, Stepping, Adapted):
+    suffixes = (".safetensors",)
+
+    labeled: Path = argument("The labeled images: class folders, or see --labels.")
+    out: Path = required("The .safetensors file to write.", "FILE")
+    method: str | None = flag(None, "What trains. Default: as in --adapter, or else atoms.")
+    held_out: float | None = flag(
+        None, "The share that only judges. Default: a fifth, or 150 images.", HELD_OUT
+    )
+    seed: int = flag(0, "Seeds the atoms and the training, but not what is held out.", SEED)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.out.with_suffix(".checkpoint")
+
+
+class Export(Labeled, Tolerant, Bands, Adapted):
     out: Path = required("A .onnx file, or else a new folder for timm.", "PATH")
     support: Path | None = flag(None, "Labeled images, to include their classifier.", metavar="DIR")
+    int8: bool = flag(False, "Quantise the convolutions, to a quarter of the size.")
+    verify: Path | None = flag(
+        None, "Run the file on these, and compare it with predict.", metavar="IMAGES"
+    )
 
     def validate(self) -> None:
         if self.out.suffix.lower() in NOT_EXPORTED:
             raise InputError("--out must name a .onnx file, or a folder for timm")
+        if (self.int8 or self.verify) and self.out.suffix.lower() != ".onnx":
+            raise InputError("--int8 and --verify need --out to name a .onnx file")
+        if self.int8 and not (self.support or self.verify):
+            raise InputError("--int8 needs images to measure ranges on: give --support or --verify")
         if self.given(Bands) and not self.support:
             raise InputError("--bands, --rgb, --range and --window are for the images of --support")
         if self.labels and not self.support:

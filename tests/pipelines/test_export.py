@@ -1,8 +1,11 @@
 """What `dnc export` writes, run by plain timm and by onnxruntime."""
 
 import json
+import re
+import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import timm
@@ -10,7 +13,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from dnc_ext import embed, load_adapter, load_images, models
+from dnc_ext import embed, export, load_adapter, load_images, models, predict
 from tests.pictures import noise, save
 
 
@@ -26,6 +29,11 @@ def photos(tmp_path_factory):
 
 def opened(photos):
     return [Image.open(path) for path in sorted(photos.iterdir())]
+
+
+def batch_of(photos, size):
+    resized = [np.asarray(image.resize((size, size), Image.BILINEAR)) for image in opened(photos)]
+    return np.stack(resized).transpose(0, 3, 1, 2).astype(np.float32) / 255
 
 
 @pytest.fixture
@@ -64,20 +72,70 @@ def test_timm_gives_our_classes(dnc, photos, support, adapter, agrees, tmp_path)
 
 
 def test_onnxruntime_gives_our_classes(dnc, photos, support, adapter, agrees, tmp_path):
-    out = tmp_path / "model.onnx"
-    ending = dnc("export", "--adapter", adapter, "--support", support, "--out", out, "--json")
-    assert json.loads(ending.out)["kind"] == "onnx"
+    flags = "--out", (out := tmp_path / "model.onnx"), "--verify", support, "--json"
+    ending = dnc("export", "--adapter", adapter, "--support", support, *flags)
+    result = json.loads(ending.out)
+    assert (result["kind"], result["verified"]["float32"]["agreement"]) == ("onnx", 100)
+    onnx.checker.check_model(out, full_check=True)
+    assert onnx.load(out).ir_version == 8  # that of opset 18
     assert not [line for line in ending.log if line.startswith("warning")]
     assert b"site-packages" not in out.read_bytes()
     session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
-    size = int(metadata["size"])
-    resized = [np.asarray(image.resize((size, size), Image.BILINEAR)) for image in opened(photos)]
-    batch = np.stack(resized).transpose(0, 3, 1, 2).astype(np.float32) / 255
+    batch = batch_of(photos, int(metadata["size"]))
     probabilities, features = session.run(None, {"images": batch})
     agrees(probabilities, json.loads(metadata["classes"]))
     (alone,) = session.run(["features"], {"images": batch[:1]})
     np.testing.assert_allclose(alone, features[:1], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*size of a scene")
+def test_int8_is_as_its_verification_says(photos, support, tmp_path):
+    layers = torch.nn.Conv2d(3, 32, 3), torch.nn.ReLU(), torch.nn.Conv2d(32, 64, 3)
+    model, out = torch.nn.Sequential(*layers), tmp_path / "model.onnx"
+    models.record_input_spec(model, models.InputSpec(8, (0.5,) * 3, (0.25,) * 3))
+    support, images = load_images(support), load_images(photos)
+    found = export(model, out, support, int8=True, verify=images)
+    assert found["int8"].bytes == out.stat().st_size < found["float32"].bytes / 3
+    stored = onnx.load(out)
+    assert stored.ir_version == 8
+    assert {"size", "classes", "quantized"} < {entry.key for entry in stored.metadata_props}
+    kinds = {(tensor.data_type, tuple(tensor.dims)) for tensor in stored.graph.initializer}
+    assert {(onnx.TensorProto.INT8, (64, 32, 3, 3)), (onnx.TensorProto.FLOAT, (3, 64))} <= kinds
+    session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
+    probabilities, features = session.run(None, {"images": batch_of(photos, 8)})
+    theirs = [support.classes[best] for best in probabilities.argmax(1)]
+    same = np.equal(theirs, predict(model, support, images).classes)
+    cosine = torch.cosine_similarity(torch.from_numpy(features), embed(model, images)).mean().item()
+    assert 0.99 < found["int8"].cosine == pytest.approx(cosine, abs=1e-6)
+    assert found["int8"].cosine < found["float32"].cosine
+    assert found["int8"].agreement == pytest.approx(100 * same.mean())
+
+
+def test_a_file_that_strays_is_shown_with_a_warning(dnc, photos, tmp_path, monkeypatch):
+    """One channel dwarfs the others, which then all round to 0."""
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 16, 3, bias=False)
+    layers[0].bias.data[0], layers[1].weight.data[:, 0] = 1e4, 0
+    model = torch.nn.Sequential(*layers)
+    models.record_input_spec(model, models.InputSpec(8, (0.5,) * 3, (0.25,) * 3))
+    monkeypatch.setattr(models, "load_backbone", lambda *_: model)
+    ending = dnc("export", "--int8", "--verify", photos, "--out", tmp_path / "model.onnx")
+    assert any("without --int8 it is exact" in line for line in ending.log)
+    assert re.search(r"float32 .* 1\.0000 *\n *int8 .* -?0\.\d+", ending.out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--out", "m.onnx", "--int8"), "give --support or --verify"),
+        (("--out", "m", "--verify", "."), "a .onnx file"),
+        (("--out", "m.onnx", "--verify", "."), "pip install 'dnc_ext[int8]'"),
+    ],
+)
+def test_what_int8_and_verify_need(dnc, weights, flags, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(save(tmp_path / "0.png").parent)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert cause in dnc("export", "--model", weights, *flags).refusal
 
 
 @pytest.mark.parametrize("name", ["resnet10", "test_convnext", "test_efficientnet"])

@@ -3,20 +3,28 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.adapt import merge
-from dnc_ext.data import Images, as_image_set
-from dnc_ext.errors import DncWarning
+from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.files import write_atomically, write_folder_atomically
-from dnc_ext.inference.export.onnx_file import onnx_file
+from dnc_ext.inference.embedding import embed
+from dnc_ext.inference.export.onnx_file import input_of, onnx_file
+from dnc_ext.inference.export.runtime import Verification, quantized, require_runtime, verified
 from dnc_ext.inference.export.timm_folder import timm_folder
 from dnc_ext.inference.prediction import learn
+from dnc_ext.progress import counting
+
+MOST_VERIFIED, MOST_CALIBRATED = 1000, 256
+BATCH_PIXELS = 32 * 64 * 64
+LEAST_AGREEMENT, LEAST_COSINE = 95, 0.98
 
 
 def export(
@@ -25,32 +33,54 @@ def export(
     support: Images | None = None,
     *,
     size: int | None = None,
+    int8: bool = False,
+    verify: Images | None = None,
     progress: bool = True,
-) -> None:
+) -> dict[str, Verification]:
     """Writes a merged copy of `model` for use without dnc_ext. `model` stays as it is.
 
     Args:
         path: An ONNX file if it ends in .onnx, and otherwise a new folder for timm.
         support: Labeled images. With them, the classifier of `predict` is included.
+        int8: Quantises an ONNX file's convolutions, on the ranges of `support`, or else `verify`.
+        verify: Images on which to run the ONNX file in onnxruntime. Up to 1,000 are taken.
         size, progress: As for `embed`.
 
+    Returns:
+        With `verify`, for "float32" and any "int8": the `bytes`, the `milliseconds` an image, the
+        `agreement` with `predict` in percent, and the `cosine` with the features of `embed`.
+
     Raises:
-        DncError: torch or timm cannot convert the model, or `path` cannot be written.
+        DncError: The model cannot be converted, onnxruntime is needed and missing, or
+            `path` cannot be written.
 
     Example:
         >>> export(model, "leaves.onnx", load_images("labeled"))
     """
-    converted(model, Path(path).expanduser(), support, size, progress)()
+    options: dict[str, Any] = {"size": size, "int8": int8, "verify": verify, "progress": progress}
+    write, found = converted(model, Path(path).expanduser(), support, **options)
+    write()
+    return found
 
 
 def converted(
     model: nn.Module,
     path: Path,
     support: Images | None,
+    *,
     size: int | None = None,
+    int8: bool = False,
+    verify: Images | None = None,
     progress: bool = True,
-) -> Callable[[], None]:
-    """Does the long work of `export`, and returns the call that writes its result."""
+) -> tuple[Callable[[], None], dict[str, Verification]]:
+    """Does the long work of `export`. Returns the call that writes, and what `export` returns."""
+    as_onnx = path.suffix.lower() == ".onnx"
+    if int8 or verify is not None:
+        if not as_onnx:
+            raise InputError(f"int8 and verify need a .onnx file, not {path}")
+        if support is None and verify is None:
+            raise InputError("int8 needs images to measure ranges on: give support or verify")
+        require_runtime()
     merged, classifier = merge(copy.deepcopy(models.unwrapped(model)).cpu().eval()), None
     spec = models.input_spec_of(model, size)
     if support is not None:
@@ -62,11 +92,44 @@ def converted(
             )
             warnings.warn(message, DncWarning, stacklevel=3)
     models.record_input_spec(merged, spec)
-    as_onnx = path.suffix.lower() == ".onnx"
+    if verify is not None:
+        verify = sample(as_image_set(verify), MOST_VERIFIED)
+        verify = verify if support is None else verify.like(support, model)
+        features = embed(model, verify, size=size, progress=progress).cpu()
     if support is not None:
         if not as_onnx:
             timm_folder(merged, None)  # refuses before the long work
         classifier = learn(model, support, size=size, progress=progress)
-    if as_onnx:
-        return partial(write_atomically, path, onnx_file(merged, classifier))
-    return partial(write_folder_atomically, path, timm_folder(merged, classifier))
+    if not as_onnx:
+        return partial(write_folder_atomically, path, timm_folder(merged, classifier)), {}
+
+    def inputs(title: str, images: ImageSet) -> Iterator[Tensor]:
+        count = max(1, BATCH_PIXELS // spec.size**2)
+        batches = images.batches(images.input_spec(model, size), count, progress=False)
+        return counting(title, (input_of(b, spec) for b in batches), len(images), progress)
+
+    files, found = {"float32": (file := onnx_file(merged, classifier))}, {}
+    if int8 and (typical := support or verify):
+        typical = sample(typical.read_as(spec), MOST_CALIBRATED)
+        file = files["int8"] = quantized(file, inputs("Quantising", typical))
+    if verify is not None:
+        for kind, each in files.items():
+            found[kind] = verified(each, inputs(f"Verifying {kind}", verify), features, classifier)
+        _warn_if_apart(found["int8" if int8 else "float32"], int8)
+    return partial(write_atomically, path, file), found
+
+
+def sample(images: ImageSet, most: int) -> ImageSet:
+    """A fixed random choice."""
+    return images.split(most)[0] if len(images) > most else images
+
+
+def _warn_if_apart(found: Verification, int8: bool) -> None:
+    if found.agreement is not None and found.agreement < LEAST_AGREEMENT:
+        fault = f"gives {100 - found.agreement:.1f}% of the images another class than predict"
+    elif not found.cosine >= LEAST_COSINE:
+        fault = f"gives features with a cosine of only {found.cosine:.3f} to those of embed"
+    else:
+        return
+    remedy = "; without --int8 it is exact" if int8 else ""
+    warnings.warn(f"the file {fault}{remedy}", DncWarning, stacklevel=4)

@@ -3,6 +3,7 @@
 import json
 import warnings
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -98,4 +99,12 @@ def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
     if classifier:
         metadata["classes"] = json.dumps(classifier.classes)
     program.model.metadata_props.update(metadata)
-    return program.model_proto.SerializeToString()
+    return serialized(program.model_proto)
+
+
+def serialized(model: onnx.ModelProto) -> bytes:
+    """With the lowest IR version that has its operators: a runtime refuses any above its own."""
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    for part in model.graph, *model.graph.input, *model.graph.output, *model.graph.value_info:
+        part.ClearField("metadata_props")  # torch's notes, which came with version 10
+    return model.SerializeToString()

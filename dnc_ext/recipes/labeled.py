@@ -1,0 +1,208 @@
+"""`finetune`: trains on the user's labels, and keeps the result only if held-out images gain."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dnc_ext import distributed
+from dnc_ext.adapt.bands import taking
+from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.screening import Screened, only, screen
+from dnc_ext.errors import DncWarning, InputError, listed
+from dnc_ext.files import StrPath
+from dnc_ext.inference.embedding import require_finite
+from dnc_ext.inference.prediction import fit_linear
+from dnc_ext.models import unwrapped
+from dnc_ext.ops.precision import check_precision
+from dnc_ext.progress import Progress
+from dnc_ext.recipes.arguments import check_training
+from dnc_ext.recipes.losses import length_loss
+from dnc_ext.recipes.neighbors.rates import scaled_adam, typical_scale
+from dnc_ext.settings import HELD_OUT
+from dnc_ext.training.augmentation import Augmentation
+from dnc_ext.training.loop import OnStep, Training, train
+from dnc_ext.training.recipe import Batch, Recipe, Settings, changing
+from dnc_ext.training.step import snapshot
+from dnc_ext.training.student import Student
+
+RATE = 0.04  # for scales of size 1
+LOGIT_SCALE, SMOOTHING = 10.0, 0.1
+WARM_UP_STEPS, DECAY_SHARE = 10, 0.6
+EPOCHS, LEAST_STEPS, MOST_STEPS = 30, 60, 3000
+HELD_SHARE, ENOUGH_HELD = 0.2, 150  # past so many, a label does more good in the training
+FEW_HELD = 30
+
+
+class Finetune(Recipe):
+    """A cosine classifier that starts at the class centroids, on batches of balanced classes."""
+
+    augmentation = Augmentation(min_crop=0.6, jitter=0.1)
+    title = "Fine-tuning"
+
+    def __init__(self, student: Student, settings: Settings, labels: Tensor, held: Tensor) -> None:
+        """`labels` (N,) and the mask `held` (N,) lie on the CPU."""
+        super().__init__(student, settings)
+        self.labels, self.held = labels, held
+        self.inputs = {"labels": labels, "held-out images": held}
+        self.learning_rate = RATE * typical_scale(student.model)
+        self.undo = snapshot(changing(student.model).values())
+        features = student.embed(settings.progress).cpu()
+        self.findings["before"] = self.accuracy(features)
+        features, labels = features[~held], labels[~held]
+        self.length = features.norm(dim=1).mean().item()
+        self.rows, weights = (~held).nonzero()[:, 0], 1 / labels.bincount().double()[labels]
+        self.chances = weights / weights.sum()
+        directions = F.normalize(features - self.chances.float() @ features)
+        sums = torch.zeros(int(labels.max()) + 1, features.shape[1]).index_add(
+            0, labels, directions
+        )
+        self.centroids = nn.Parameter(F.normalize(sums).to(student.device))
+        self.heads.append(nn.ParameterList([self.centroids]))
+
+    @staticmethod
+    def default_steps(images: int, batch_size: int) -> int:
+        return min(max(EPOCHS * images // batch_size, LEAST_STEPS), MOST_STEPS)
+
+    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
+        return scaled_adam(self.student.model, parameters, rate)
+
+    def schedule(self, step: int) -> float:
+        left = 1 - step / self.settings.steps
+        return min(1, (step + 1) / WARM_UP_STEPS) * min(1, left / DECAY_SHARE)
+
+    def draw(self, step: int) -> Batch:
+        rng = self.settings.generator("batch", step)
+        drawn = rng.choice(len(self.rows), self.settings.batch_size, p=self.chances.numpy())
+        return {"index": self.rows[drawn], "labels": self.labels[self.rows[drawn]]}
+
+    def loss(self, views: Tensor, batch: Batch) -> Tensor:
+        features = self.student.features(views)
+        cosines = F.normalize(features - features.mean(0)) @ F.normalize(self.centroids).T
+        loss = F.cross_entropy(LOGIT_SCALE * cosines, batch["labels"], label_smoothing=SMOOTHING)
+        return loss + length_loss(features, self.length)
+
+    def finish(self) -> None:
+        self.findings["after"] = self.accuracy(self.student.embed(self.settings.progress).cpu())
+        if self.findings["after"] < self.findings["before"]:
+            self.undo()
+            self.notes.append("Kept the earlier weights: they were better on the held-out images.")
+
+    def accuracy(self, features: Tensor) -> float:
+        """In percent, over the held-out images' classes, of the classifier of `predict`."""
+        weight, bias = fit_linear(require_finite(features)[~self.held], self.labels[~self.held])
+        truth = self.labels[self.held]
+        right = F.linear(features[self.held], weight, bias).argmax(1) == truth
+        return distributed.shared(100 * (truth.bincount(right) / truth.bincount()).nanmean().item())
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    before: float  # the held-out accuracy in percent, in which every class counts the same
+    after: float
+    kept: bool  # whether the model has the new weights
+    held_out: list[str]  # the names of the images that judged, and never trained
+    training: Training
+
+
+def finetune(
+    model: nn.Module,
+    images: Images,
+    *,
+    held_out: float | None = None,
+    steps: int | None = None,
+    size: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    flip: bool = True,
+    rotate: bool = False,
+    min_crop: float | None = None,
+    precision: str = "auto",
+    checkpoint: StrPath | None = None,
+    progress: Progress = True,
+    on_step: OnStep | None = None,
+) -> Finetuning:
+    """Trains, in place and on labels, whatever requires grad in `model`. If held-out images were
+    classified better before, the model gets its earlier weights back.
+
+    Args:
+        model: After `prepare`, `conform` or `load_adapter`.
+        images: Labeled, and best some hundreds. Blank ones and copies are left out.
+        held_out: The share of each class that only judges. By default a fifth, or about 150 images.
+        steps: By default 30 epochs, within 60 to 3,000 steps.
+        size, seed, batch_size, learning_rate, flip, rotate, min_crop: As in `conform`.
+        precision, checkpoint, progress, on_step: Likewise.
+
+    Returns:
+        The held-out accuracy `before` and `after`, whether the new weights were `kept`, the names
+        of the `held_out` images, and the record of the `training`.
+
+    Raises:
+        InputError: An argument cannot be used, or there are too few labels or classes.
+        DncError: The loss stopped being finite. After any error, the model is as it was.
+
+    Example:
+        >>> result = finetune(model, load_images("labeled"))
+        >>> result.before, result.after
+    """
+    check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
+    check_precision(precision)
+    HELD_OUT.check("held_out", held_out)
+    (images := as_image_set(images)).require_labels()
+    spec, progress = images.input_spec(model, size, widen=True), distributed.leads() and progress
+    screened = screen(pixels := images.store(spec, progress=progress))
+    labels = _labels(images, screened)
+    held = _held(labels, held_out)
+    count = int((~held).sum())
+    batch_size = min(batch_size or Finetune.batch_size, count)
+    min_crop = min_crop or Finetune.augmentation.min_crop
+    settings = Settings(
+        steps=steps or Finetune.default_steps(count, batch_size),
+        batch_size=batch_size,
+        seed=seed,
+        augmentation=replace(Finetune.augmentation, flip=flip, rotate=rotate, min_crop=min_crop),
+        learning_rate=learning_rate,
+        progress=progress,
+    )
+    with taking(model, spec):
+        student = Student(model, only(pixels, screened.kept), spec, precision)
+        recipe = Finetune(student, settings, labels, held)
+        recipe.findings.update(screened.counts())
+        recipe.notes += screened.notes()
+        training = train("finetune", recipe, checkpoint=checkpoint, on_step=on_step)
+    before, after = training.findings["before"], training.findings["after"]
+    names = [images.names[position] for position in torch.tensor(screened.kept)[held].tolist()]
+    return Finetuning(before, after, after >= before, names, replace(training, images=count))
+
+
+def _labels(images: ImageSet, screened: Screened) -> Tensor:
+    """Of the kept images, numbered by the classes that they have."""
+    labels, names = images.require_labels(), images.names
+    pairs = [(a, b) for b, a in screened.duplicates.items() if labels[a] != labels[b]]
+    if twins := [f"{names[a]} (not {names[b]})" for a, b in pairs]:
+        message = f"equal images have different classes; taking that of {listed(twins)}"
+        warnings.warn(message, DncWarning, stacklevel=3)
+    present, labels = labels[screened.kept].unique(return_inverse=True)
+    if len(present) < 2:
+        raise InputError("fine-tuning needs two classes or more, blank frames and copies aside")
+    return labels
+
+
+def _held(labels: Tensor, share: float | None) -> Tensor:
+    """A fixed random part of each class: one image at least, unless it is the only one."""
+    counts = labels.bincount()
+    wanted = share * counts if share else (HELD_SHARE * counts).clamp(max=ENOUGH_HELD / len(counts))
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    members = order[labels[order].argsort(stable=True)].split(counts.tolist())
+    for rows, count in zip(members, wanted.round().int().tolist(), strict=True):
+        held[rows[: min(max(count, 1), len(rows) - 1)]] = True
+    if (judged := len(labels[held].unique())) < 2:
+        raise InputError(f"fine-tuning needs two classes of two images or more, but has {judged}")
+    if (count := int(held.sum())) < FEW_HELD:
+        message = f"only {count} images are held out, so their accuracy is rough; label more"
+        warnings.warn(message, DncWarning, stacklevel=3)
+    return held
