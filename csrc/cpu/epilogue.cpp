@@ -141,7 +141,7 @@ void write_places(const Epilogue& e, const Place* places, int total, int64_t fir
 
 // The normalisation's scale for each channel, or 1, with padding.
 std::vector<float> scales(const Arguments& args, int64_t channels) {
-  const float* weight = args.tensor("weight").as<float>();
+  const float* weight = args.tensor("norm_weight").as<float>();
   const float *variance = args.tensor("variance").as<float>(), eps = args.real("eps");
   std::vector<float> scale(round_up(channels, kPadding), 1.f);
   for (int64_t c = 0; weight && c < channels; ++c)
@@ -252,9 +252,9 @@ Epilogue::Epilogue(const Arguments& args, const Tensor& map)
   require(activation != kGelu || !(mean || residual), "GELU goes with no norm and no residual");
   if (mean) {
     std::copy_n(mean, channels, centre.begin());
-    std::copy_n(args.tensor("bias").as<float>(), channels, shift.begin());
+    std::copy_n(args.tensor("norm_bias").as<float>(), channels, shift.begin());
   }
-  const float* conv_bias = args.tensor("conv_bias").as<float>();
+  const float* conv_bias = args.tensor("bias").as<float>();
   for (int64_t c = 0; conv_bias && c < channels; ++c) centre[c] -= conv_bias[c];
   with_options(activation, trace, [&]<Activation kActivation, int kPerWord>() {
     write_ = write_places<kActivation, kPerWord>;

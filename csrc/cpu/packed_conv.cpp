@@ -204,7 +204,8 @@ struct Direct {
 // How a pass is cut up: blocks of rows, runs of blocks that one thread takes in turn, and, where
 // blocks are fewer than threads, parts of a block's groups. Each part reads the whole block.
 struct Schedule {
-  int64_t rows, tiles, groups, parts, blocks, runs, block;
+  int64_t rows, tiles, groups, parts, blocks, block;
+  std::vector<int64_t> runs = {0};  // where each starts, and the last ends
 
   // Each block reads all the filters. Small blocks stay in L2; large filters are worth larger ones.
   template <class Product>
@@ -216,7 +217,9 @@ struct Schedule {
     parts = std::min(groups, std::max<int64_t>(threads / blocks, 1));
     const int64_t teams = threads / parts;
     blocks = std::min(round_up(blocks, teams), tiles);
-    runs = std::min(round_up(ceil_div(blocks, 8), teams), blocks);
+    // Runs shrink, so that the threads finish together.
+    while (runs.back() < blocks)
+      runs.push_back(runs.back() + ceil_div(blocks - runs.back(), 2 * teams));
     block = ceil_div(tiles, blocks) * kRows;
   }
 
@@ -245,7 +248,7 @@ void convolve(const Tiling& tiling, const float* filters, int threads) {
   const int64_t per_thread = operands_at + kPoints * (plan.block * layout.words + kLine);
   float* const memory = workspace<float>(threads * per_thread);
 
-  parallel_for(plan.runs * plan.parts, threads, [&](int64_t task, int thread) {
+  parallel_for((plan.runs.size() - 1) * plan.parts, threads, [&](int64_t task, int thread) {
     float* const mine = memory + thread * per_thread;
     const Stage stage{mine + step, step, mine};
     const Operands<Product> a{mine + operands_at, mine + units_at, layout.words, plan.block,
@@ -255,8 +258,8 @@ void convolve(const Tiling& tiling, const float* filters, int threads) {
     const int64_t run = task / plan.parts, part = task % plan.parts;
     const int64_t first_group = plan.groups * part / plan.parts;
     const int64_t groups = plan.groups * (part + 1) / plan.parts - first_group;
-    const int64_t end = plan.blocks * (run + 1) / plan.runs;
-    for (int64_t index = plan.blocks * run / plan.runs; index < end; ++index) {
+    const int64_t end = plan.runs[run + 1];
+    for (int64_t index = plan.runs[run]; index < end; ++index) {
       const int64_t start = plan.first_row(index), stop = plan.first_row(index + 1);
       const int64_t coming = index + 1 < end ? plan.first_row(index + 2) - stop : 0;
       const int count = stop - start;

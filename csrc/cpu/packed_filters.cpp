@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kBatch = 8;  // source channels that are transposed together
 
-// Kernels (n, c, taps), or coefficients (n, c, m) with atoms (m, taps).
+// Kernels (n, c, taps), or coefficients (n, c, m) with atoms (m, kh, kw).
 struct Weights {
   const float *data, *atoms;
   int64_t sources, targets;
@@ -196,7 +196,8 @@ DNC_KERNEL(pack_filters) {
                   .m = static_cast<int>(weight.size(2)),
                   .taps = form.kernel[0] * form.kernel[1],
                   .backward = form.backward};
-  require(w.atoms ? atoms.shape == std::vector<int64_t>{w.m, w.taps} : w.m == w.taps,
+  require(w.atoms ? atoms.shape == std::vector<int64_t>{w.m, form.kernel[0], form.kernel[1]}
+                  : w.m == w.taps,
           "the weights do not match the kernel's size");
   const Tensor& out = args.tensor("filters");
   with_product(form.product, [&]<class Product>() {

@@ -35,8 +35,8 @@ class Packing:
             self.caches[module] = FilterCache(self.fixed)
         return self.caches[module]
 
-    def sample(self, images: int) -> int | None:
-        return images // SAMPLING if self.estimate and images // SAMPLING >= LEAST_SAMPLE else None
+    def sample(self, images: int) -> int:
+        return images // SAMPLING if self.estimate and images // SAMPLING >= LEAST_SAMPLE else 0
 
 
 def run_norm(

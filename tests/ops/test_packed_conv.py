@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets
-from dnc_ext.ops.norm import Norm
+from dnc_ext.ops.norm import Norm, rows
 from dnc_ext.ops.packed import FilterCache, Form, Layer, operators, packed_conv
 from dnc_ext.ops.packed.form import PRODUCTS
 
@@ -182,6 +182,13 @@ def test_gelu_holds_far_into_both_tails():
     torch.testing.assert_close(*grads, rtol=0, atol=1e-6)
 
 
+def sample(x, grad, count):
+    maps = {"x": rows(x), "grad": rows(grad)}
+    few = {f"{name}_sample": torch.empty(count + 1, *t.shape[1:]) for name, t in maps.items()}
+    native.launch("sample_images", **maps, **few)
+    return [part.permute(0, 3, 1, 2) for part in few.values()]
+
+
 def filter_gradient(x, grad):
     return torch.einsum("icyx,inyx->nc", x.double(), grad.double())
 
@@ -193,7 +200,7 @@ def test_a_sample_estimates_without_bias_and_with_little_noise():
     exact, orders = filter_gradient(x, grad), [torch.randperm(40) for _ in range(200)]
     ours, plain = (
         torch.stack([filter_gradient(*take(x[order], grad[order])) for order in orders]) - exact
-        for take in (partial(operators.sample_images, count=10), lambda x, g: (x[:10], 4 * g[:10]))
+        for take in (partial(sample, count=10), lambda x, g: (x[:10], 4 * g[:10]))
     )
     assert ours.norm() < 0.3 * plain.norm()
     assert ours.mean(0).norm() < 0.25 * ours.norm() / len(ours) ** 0.5
@@ -203,10 +210,10 @@ def test_a_sample_estimates_without_bias_and_with_little_noise():
 def test_a_sample_is_exact_if_it_can_hold_every_image_with_a_gradient(loud):
     x, grad = torch.randn(12, 7, 3, 3), torch.randn(12, 2, 3, 3)
     grad[loud:] = 0
-    found = filter_gradient(*operators.sample_images(x, grad, 4))
+    found = filter_gradient(*sample(x, grad, 4))
     torch.testing.assert_close(found, filter_gradient(x, grad), atol=1e-5, rtol=0)
     grad[7, 0] = torch.nan
-    assert filter_gradient(*operators.sample_images(x, grad, 4))[0].isnan().all()
+    assert filter_gradient(*sample(x, grad, 4))[0].isnan().all()
 
 
 def test_any_change_moves_the_fingerprint():
@@ -222,18 +229,16 @@ def test_any_change_moves_the_fingerprint():
 
 
 def test_the_ops_are_registered_with_true_fakes():
-    x, weight = torch.randn(2, 16, 5, 6), torch.randn(32, 16, 3, 3)
+    x, weight, atoms = torch.randn(2, 16, 5, 6), torch.randn(32, 16, 9), torch.randn(9, 3, 3)
     form = list(Form.choose(PLAIN, (16, 32), (5, 6), "int16"))
-    filters, turned = (operators.pack_filters(weight, None, form, back) for back in (False, True))
-    forward = x, filters, form, 32, True, None, None, None, None, None, 0.0, None, 1
+    forward = form, True, 1, x, weight, atoms, *[None] * 5, 0.0, None, None
     y, trace = operators.forward(*forward)
+    backward = [True] * 5, list(x.shape), y, atoms, x, weight, trace, *[None] * 4, form, 0.0, 1, 1
     calls = {
         "fingerprint": (weight,),
-        "pack_filters": (weight, None, form, True),
+        "pack_filters": (weight, atoms, form, True),
         "packed_conv": forward,
-        "packed_conv_backward": (y, turned, form, list(x.shape)),
-        "sample_images": (x, y, 1),
-        "epilogue_backward": (y, True, None, trace, None, None, 0.0, 1),
+        "packed_conv_backward": backward,
     }
     for name, arguments in calls.items():
         op = getattr(torch.ops.dnc_ext, name)

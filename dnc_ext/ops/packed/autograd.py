@@ -1,12 +1,12 @@
 """packed_conv: a convolution with its bias, frozen norm, residual and activation."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dnc_ext.ops.conv.autograd import backward_op
 from dnc_ext.ops.norm import Norm
 from dnc_ext.ops.packed import operators
 from dnc_ext.ops.packed.filters import FilterCache, Key
@@ -19,7 +19,7 @@ class Layer(NamedTuple):
     form: Form
     cache: FilterCache
     activation: str | None = None  # "gelu" goes with no norm and no residual
-    sample: int | None = None  # how many images the atoms' gradient is estimated from
+    sample: int = 0  # the images that the atoms' gradient is estimated from, or 0 for all
 
 
 def packed_conv(
@@ -40,19 +40,10 @@ def packed_conv(
     return y, y
 
 
-def _forward(
-    layer: Layer,
-    key: Key | None,
-    traced: bool,
-    x: Tensor,
-    weight: Tensor,
-    atoms: Tensor | None,
-    *epilogue: Any,
-) -> tuple[Tensor, Tensor]:
-    filters = layer.cache.get(weight, atoms, layer.form, False, key)
+def _forward(layer: Layer, key: Key | None, traced: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
+    filters = layer.cache.get(inputs[1], inputs[2], layer.form, False, key)
     activation = operators.ACTIVATIONS.index(layer.activation)
-    channels = weight.shape[0]
-    return operators.forward(x, filters, layer.form, channels, traced, *epilogue, activation)
+    return operators.forward(layer.form, traced, activation, *inputs, filters)
 
 
 class _Needs(NamedTuple):
@@ -80,9 +71,8 @@ class _PackedConv(torch.autograd.Function):
         ctx.layer, ctx.shape = layer, x.shape
         ctx.key = None if trains else layer.cache.key(weight, atoms)
         y, trace = _forward(layer, ctx.key, traced, *inputs)
-        ctx.save_for_backward(
-            x if trains else None, weight, atoms, trace if traced else None, norm_weight, variance
-        )
+        saved = atoms, x if trains else None, weight, trace if traced else None
+        ctx.save_for_backward(*saved, norm_weight, variance)
         ctx.set_materialize_grads(False)
         return y, y.detach()
 
@@ -93,28 +83,19 @@ class _PackedConv(torch.autograd.Function):
         grad_y, grad_twin = grads if grads[0] is not None else reversed(grads)
         if grad_y is None:
             return (None,) * len(needs)
-        x, weight, atoms, trace, norm_weight, variance = ctx.saved_tensors
-        found: dict[str, Tensor] = {"residual": grad_y}
-        grad_sum = grad_y
-        if needs.bias or any(part is not None for part in (grad_twin, trace, norm_weight)):
-            activation = operators.ACTIVATIONS.index(layer.activation)
-            epilogue = grad_twin, trace, norm_weight, variance, ctx.eps, activation
-            grad_sum, found["residual"], channels = operators.epilogue_backward(
-                grad_y, needs.residual, *epilogue
-            )
-            found["norm_weight"], found["norm_bias"], found["bias"] = channels.unbind()
-        if needs.x:
-            filters = layer.cache.get(weight, atoms, form, True, ctx.key)
-            found["x"] = operators.backward(grad_sum, filters, form, ctx.shape)
-        if needs.atoms:
-            part, grad_part = x, grad_sum
-            if layer.sample is not None:
-                part, grad_part = operators.sample_images(x, grad_sum, layer.sample)
-            options = (*form[2:8], 1), "winograd" if form.tile else "fused", False, True
-            _, found["atoms"] = backward_op(grad_part, part, atoms, weight, *options)
+        saved = atoms, x, weight, trace, norm_weight, _ = ctx.saved_tensors
+        epilogue = needs.bias or not (grad_twin is trace is norm_weight is None)
+        wanted = needs.x, needs.atoms, needs.residual and epilogue, epilogue, epilogue
+        filters = layer.cache.get(weight, atoms, form, True, ctx.key) if needs.x else None
+        options = form, ctx.eps, operators.ACTIVATIONS.index(layer.activation), layer.sample
+        given = operators.backward(wanted, ctx.shape, grad_y, *saved, grad_twin, filters, *options)
+        found = {"residual": grad_y, "sum": grad_y}
+        names = (name.removeprefix("grad_") for name in compress(operators.GRADIENTS, wanted))
+        found.update(zip(names, given, strict=True))
+        if epilogue:
+            found["norm_weight"], found["norm_bias"], found["bias"] = found["channels"].unbind()
         if needs.weight:
-            shape = *weight.shape[:2], *form[:2]
-            steps = form[2:4], form[4:6], form[6:8]
-            grad_weight = torch.nn.grad.conv2d_weight(x, shape, grad_sum, *steps)
+            shape, steps = (*weight.shape[:2], *form[:2]), (form[2:4], form[4:6], form[6:8])
+            grad_weight = torch.nn.grad.conv2d_weight(x, shape, found["sum"], *steps)
             found["weight"] = grad_weight.reshape(weight.shape)
         return tuple(found[name] if need else None for name, need in needs._asdict().items())

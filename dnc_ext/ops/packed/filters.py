@@ -27,14 +27,14 @@ class FilterCache:
 
     def get(
         self, weight: Tensor, atoms: Tensor | None, form: Form, backward: bool, key: Key | None
-    ) -> Tensor:
-        """`key` is that of the forward pass, or None for weights that change at every step."""
+    ) -> Tensor | None:
+        """`key` is that of the forward pass. Without one the weights train, and none are kept."""
         kept = self._kept.pop(backward, None)
+        if key is None:
+            return None
         if kept is None or kept[:2] != (form, key):
             del kept  # before its successor takes memory
             filters = pack_filters(weight, atoms, form, backward)
-            if key is None:
-                return filters
             kept = form, self.key(weight, atoms) if backward else key, filters
         self._kept[backward] = kept
         return kept[2]

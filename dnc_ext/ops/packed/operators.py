@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,11 +14,7 @@ from dnc_ext.ops.packed.form import WIDEST_PANEL, Form
 from dnc_ext.ops.registration import operator
 
 ACTIVATIONS = (None, "relu", "gelu")
-NO_EPILOGUE: dict[str, native.Argument] = {
-    **dict.fromkeys(("conv_bias", "weight", "bias", "mean", "variance", "residual", "trace")),
-    "eps": 0.0,
-    "activation": 0,
-}
+GRADIENTS = ("grad_x", "grad_atoms", "grad_residual", "grad_sum", "grad_channels")
 
 
 def _empty_fingerprint(values: Tensor) -> Tensor:
@@ -45,25 +42,31 @@ def pack_filters(
 ) -> Tensor:
     """`weight` is the kernels (n, c, …) or, with atoms (m, kh, kw), the coefficients (n, c, m)."""
     filters = _empty_filters(weight, atoms, form, backward)
-    native.launch(
-        "pack_filters",
-        weight=weight if weight.dim() == 3 and weight.is_contiguous() else _by_tap(weight),
-        atoms=None if atoms is None else atoms.flatten(1).contiguous(),
-        filters=filters,
-        form=form,
-        backward=backward,
-    )
+    factors = _factors(weight, atoms)
+    native.launch("pack_filters", **factors, filters=filters, form=form, backward=backward)
     return filters
 
 
-def _by_tap(weight: Tensor) -> Tensor:
-    return weight.contiguous().view(*weight.shape[:2], -1)
+def _factors(weight: Tensor, atoms: Tensor | None) -> dict[str, Tensor | None]:
+    if atoms is None:
+        return {"weight": weight.contiguous().view(*weight.shape[:2], -1), "atoms": None}
+    return {"weight": weight.contiguous(), "atoms": atoms.contiguous()}
+
+
+def _filters(
+    form: Sequence[int], given: Tensor | None, weight: Tensor, atoms: Tensor | None, backward: bool
+) -> dict[str, native.Argument]:
+    """A pass's filters, or what it needs to pack them."""
+    if given is not None and not (backward and atoms is not None):
+        return {"form": form, "filters": given}
+    size = Form._make(form).packed_size(weight.shape[1], weight.shape[0], backward)
+    return {"form": form, "filters": given, "packed_size": size, **_factors(weight, atoms)}
 
 
 def _empty_outputs(
-    x: Tensor, filters: Tensor, form: Sequence[int], channels: int, traced: bool, *rest: Any
+    form: Sequence[int], traced: bool, activation: int, x: Tensor, weight: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    form, (batch, _, *size) = Form._make(form), x.shape
+    form, (batch, _, *size), channels = Form._make(form), x.shape, weight.shape[0]
     size = form.out_size(size)
     words = math.ceil(channels / WIDEST_PANEL) * WIDEST_PANEL // (2 if form.narrow else 1)
     trace = x.new_empty((batch, *size, words * traced), dtype=torch.int32)
@@ -72,32 +75,31 @@ def _empty_outputs(
 
 @operator("packed_conv", _empty_outputs)
 def forward(
-    x: Tensor,
-    filters: Tensor,
     form: Sequence[int],
-    channels: int,
     traced: bool,
-    conv_bias: Tensor | None,
-    weight: Tensor | None,
+    activation: int,
+    x: Tensor,
+    weight: Tensor,
+    atoms: Tensor | None,
     bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
     mean: Tensor | None,
     variance: Tensor | None,
     eps: float,
     residual: Tensor | None,
-    activation: int,
+    filters: Tensor | None,  # if they are packed already
 ) -> tuple[Tensor, Tensor]:
-    """activation(norm(conv(x)) + residual) and, if `traced`, what `epilogue_backward` needs."""
-    y, trace = _empty_outputs(x, filters, form, channels, traced)
+    """activation(norm(conv(x)) + residual) and, if `traced`, the trace that `backward` needs."""
+    y, trace = _empty_outputs(form, traced, activation, x, weight)
     native.launch(
-        "packed_conv",
-        source=rows(x),
-        target=rows(y),
-        filters=filters,
-        form=form,
-        backward=False,
-        conv_bias=conv_bias,
-        weight=weight,
+        "packed_forward",
+        x=rows(x),
+        y=rows(y),
+        **_filters(form, filters, weight, atoms, False),
         bias=bias,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
         mean=mean,
         variance=variance,
         eps=eps,
@@ -108,66 +110,51 @@ def forward(
     return y, trace
 
 
-def _empty_gradient(grad_sum: Tensor, filters: Tensor, form: Any, shape: Sequence[int]) -> Tensor:
-    return empty_map(grad_sum, shape)
+def _empty_gradients(
+    wanted: Sequence[bool], shape: Sequence[int], grad_y: Tensor, atoms: Tensor | None, *rest: Any
+) -> list[Tensor]:
+    out = grad_y.shape
+    shapes = shape, () if atoms is None else atoms.shape, out, out, (3, out[1])
+    sizes = (size for size, want in zip(shapes, wanted, strict=True) if want)
+    return [empty_map(grad_y, size) if len(size) == 4 else grad_y.new_empty(size) for size in sizes]
 
 
-@operator("packed_conv_backward", _empty_gradient)
+@operator("packed_conv_backward", _empty_gradients)
 def backward(
-    grad_sum: Tensor, filters: Tensor, form: Sequence[int], shape: Sequence[int]
-) -> Tensor:
-    """The gradient of an x of this shape."""
-    grad_x = empty_map(grad_sum, shape)
-    maps = {"source": rows(grad_sum), "target": rows(grad_x)}
-    native.launch("packed_conv", **maps, filters=filters, form=form, backward=True, **NO_EPILOGUE)
-    return grad_x
-
-
-def _empty_epilogue_gradients(
-    grad_y: Tensor, need_residual: bool, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_residual = empty_map(grad_y, grad_y.shape) if need_residual else grad_y.new_empty(0)
-    return empty_map(grad_y, grad_y.shape), grad_residual, grad_y.new_empty(3, grad_y.shape[1])
-
-
-@operator("epilogue_backward", _empty_epilogue_gradients)
-def epilogue_backward(
+    wanted: Sequence[bool],  # for each of GRADIENTS; the sums and the channels go together
+    shape: Sequence[int],  # of x
     grad_y: Tensor,
-    need_residual: bool,
-    grad_twin: Tensor | None,
+    atoms: Tensor | None,
+    x: Tensor | None,
+    weight: Tensor,
     trace: Tensor | None,
-    weight: Tensor | None,
+    norm_weight: Tensor | None,
     variance: Tensor | None,
+    grad_twin: Tensor | None,
+    filters: Tensor | None,
+    form: Sequence[int],
     eps: float,
     activation: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the convolution's sums, of the residual, and (3, n) of the norm's weight,
-    its bias and the convolution's bias."""
-    grad_sum, grad_residual, grad_channels = _empty_epilogue_gradients(grad_y, need_residual)
+    sample: int,  # the images that the atoms' gradient is estimated from, or 0 for all
+) -> list[Tensor]:
+    """The wanted gradients. That of the channels is (3, n): the norm's weight, its bias, and the
+    convolution's bias."""
+    grads = _empty_gradients(wanted, shape, grad_y, atoms)
+    outputs: dict[str, Tensor | None] = dict.fromkeys(GRADIENTS)
+    for name, grad in zip(compress(GRADIENTS, wanted), grads, strict=True):
+        outputs[name] = rows(grad) if grad.dim() == 4 else grad
     native.launch(
-        "epilogue_backward",
+        "packed_backward",
+        **outputs,
+        **_filters(form, filters, weight, atoms, True),
+        x=rows(x),
         grad_y=rows(grad_y),
         grad_twin=rows(grad_twin),
         trace=trace,
-        weight=weight,
+        norm_weight=norm_weight,
         variance=variance,
         eps=eps,
         activation=activation,
-        grad_sum=rows(grad_sum),
-        grad_residual=rows(grad_residual) if need_residual else None,
-        grad_channels=grad_channels,
+        sample=sample,
     )
-    return grad_sum, grad_residual, grad_channels
-
-
-def _empty_sample(x: Tensor, grad: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    return empty_map(x, (count + 1, *x.shape[1:])), empty_map(grad, (count + 1, *grad.shape[1:]))
-
-
-@operator("sample_images", _empty_sample)
-def sample_images(x: Tensor, grad: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`count` + 1 inputs and output gradients, whose filter gradient estimates the batch's."""
-    x_sample, grad_sample = _empty_sample(x, grad, count)
-    sample = {"x_sample": rows(x_sample), "grad_sample": rows(grad_sample)}
-    native.launch("sample_images", x=rows(x), grad=rows(grad), **sample)
-    return x_sample, grad_sample
+    return grads
