@@ -1,6 +1,7 @@
 """Giving an RGB model more bands: its stem gets weights for them, which start at zero and train."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -56,6 +57,12 @@ def taking(model: nn.Module, spec: InputSpec) -> Iterator[None]:
         replace_modules(model, {wide: old})
         note(model, input_spec=before.input_spec, origin=before.origin)
         raise
+
+
+def added_values(model: nn.Module, spec: InputSpec) -> int:
+    """How many weights the model will gain, and train, to take `spec`."""
+    stem, more = stem_of(model), spec.channels - input_spec_of(model).channels
+    return more * stem.out_channels * math.prod(stem.kernel_size) if stem else 0
 
 
 def added_weight(model: nn.Module) -> nn.Parameter | None:

@@ -19,15 +19,15 @@ class Cover:
     """A grid with a cell for each tile of a scene."""
 
     classes: list[str]
-    labels: np.ndarray  # (rows, columns) positions in `classes`; -1 for a tile without data
+    labels: np.ndarray  # (rows, columns) positions in `classes`; -1 for no data, or no class
     confidences: np.ndarray  # (rows, columns): the estimated chance that the class is right
     down: Axis
     across: Axis
 
     def shares(self) -> dict[str, float]:
-        """Each class's share of the tiles that have data."""
+        """Each class's share of the tiles that have a class."""
         counts = np.bincount(self.labels[self.labels >= 0], minlength=len(self.classes))
-        return dict(zip(self.classes, (counts / counts.sum()).tolist(), strict=True))
+        return dict(zip(self.classes, (counts / max(counts.sum(), 1)).tolist(), strict=True))
 
     def colours(self) -> np.ndarray:
         """(classes, 3) uint8"""

@@ -1,14 +1,15 @@
 """The classes of a large scene, tile by tile."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
@@ -17,12 +18,15 @@ from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene, pixel_metres
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover
-from dnc_ext.inference.embedding import batch_size_for, require_finite
-from dnc_ext.inference.prediction import learn
+from dnc_ext.inference.embedded import embed_sets
+from dnc_ext.inference.embedding import batch_size_for, join_features, require_finite
+from dnc_ext.inference.familiarity import LIMIT, is_featureless, structure_of, unfamiliarity
+from dnc_ext.inference.prediction import Classifier, fit_calibrated, support_classes
 from dnc_ext.layers.fast_path import FastPath
-from dnc_ext.progress import progress_bar
+from dnc_ext.progress import Progress, progress_bar
 
 MAX_TILES = 50_000_000
+FEW_STRANGE = 0.25  # of the tiles; a twentieth of the support's own kind would be
 SAME_GROUND = 1.5  # the ratio of two pixel sizes up to which things look alike
 
 
@@ -34,14 +38,15 @@ def map_scene(
     *,
     tile: int | None = None,
     stride: int | None = None,
+    reject: bool = False,
     size: int | None = None,
     precision: str = "float32",
-    progress: bool = True,
+    progress: Progress = True,
 ) -> Cover:
     """Gives each tile of a large image one of the classes of `support`, as `predict` would.
 
     Args:
-        model, support, size, precision, progress: As for `predict`.
+        model, support, reject, size, precision, progress: As for `predict`.
         scene: A file that rasterio reads, of any size, with the bands of `support`.
         out: A GeoTIFF to write, of classes and confidence on the scene's own pixels.
         tile: A tile's side in the scene's pixels. By default, that of the support's first image.
@@ -57,54 +62,79 @@ def map_scene(
         >>> map_scene(model, load_images("labeled"), "scene.tif", "cover.tif", stride=32)
     """
     with open_scene(Path(scene).expanduser()) as opened:
-        options = tile, stride, size, precision, progress
-        cover = cover_of(model, as_image_set(support), opened, *options)
+        options: dict[str, Any] = {"tile": tile, "stride": stride, "reject": reject, "size": size}
+        support = as_image_set(support)
+        cover = cover_of(model, support, opened, precision=precision, progress=progress, **options)
         if out is not None:
             write_atomically(Path(out).expanduser(), cover.geotiff(opened))
     return cover
 
 
-@torch.no_grad()
 def cover_of(
     model: nn.Module,
     support: ImageSet,
     scene: Scene,
-    tile: int | None,
-    stride: int | None,
-    size: int | None,
-    precision: str,
-    progress: bool,
+    *,
+    tile: int | None = None,
+    stride: int | None = None,
+    reject: bool = False,
+    size: int | None = None,
+    precision: str = "float32",
+    progress: Progress = True,
 ) -> Cover:
+    classes, own = support_classes(support)
     down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
     spec = ImageSet(scene).like(support, model).input_spec(model, size)
     scene.read(0, spec)  # refuses other bands before the long work
     _compare_ground(scene, across.side, support)
-    classifier = learn(model, support, size=size, precision=precision, progress=progress)
+    (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)
+    classifier = Classifier(classes, *fit_calibrated(known.features, own, progress))
     labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
-    confidences, remarks = np.zeros(labels.shape, np.float32), Remarks(spec)
-    network = FastPath(models.unwrapped(model), precision, fixed=True)
-    device = models.device_of(model)
-    dtype = next((weight.dtype for weight in model.parameters()), torch.float32)
-
-    def batches(tiles: Tiles) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        with closing(tiles.blocks(range(len(tiles.cells)), spec, remarks)) as blocks:
-            pairs = zip(tiles.cells, chain.from_iterable(blocks), strict=True)
-            while batch := list(islice(pairs, batch_size_for(spec, device))):
-                cells, images = map(np.stack, zip(*batch, strict=True))
-                yield cells, images
-
-    with models.evaluating(model), progress_bar("Mapping", labels.size, progress) as advance:
-        for tiles in scene.tiles(down, across):
-            advance(tiles.blank)
-            for cells, images in batches(tiles):
-                inputs = spec.normalize(torch.from_numpy(images).to(device)).to(dtype)
-                features = require_finite(models.features(network, inputs).float())
-                confidences[*cells.T], labels[*cells.T] = classifier.best(features)
-                advance(len(cells))
+    confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
+    with closing(_windows(model, scene, down, across, spec, precision, progress)) as windows:
+        for cells, features, structure in windows:
+            confidences[cells], labels[cells] = classifier.best(features)
+            far = unfamiliarity(features, known.features, own) > LIMIT
+            strange[cells] = far | is_featureless(structure, known.structure)
     if not (mapped := np.count_nonzero(labels >= 0)):
         raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
-    remarks.warn(int(mapped))
-    return Cover(classifier.classes, labels, confidences, down, across)
+    if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:
+        fate = "so they get no class" if reject else "so doubt their classes; --reject gives none"
+        message = f"{share:.0%} of the scene's tiles resemble no labeled image, {fate}"
+        warnings.warn(message, DncWarning, stacklevel=3)
+    labels[strange & reject] = -1
+    return Cover(classes, labels, confidences, down, across)
+
+
+@torch.no_grad()
+def _windows(
+    model: nn.Module,
+    scene: Scene,
+    down: Axis,
+    across: Axis,
+    spec: models.InputSpec,
+    precision: str,
+    progress: Progress,
+) -> Generator[tuple[tuple[np.ndarray, ...], Tensor, Tensor], None, None]:
+    """For each window with data: its tiles' rows and columns, features and `structure_of`."""
+    network, remarks = FastPath(models.unwrapped(model), precision, fixed=True), Remarks(spec)
+    device, total = models.device_of(model), len(down.starts) * len(across.starts)
+    dtype = next((weight.dtype for weight in model.parameters()), torch.float32)
+
+    def batches(tiles: Tiles) -> Iterator[Tensor]:
+        images = chain.from_iterable(tiles.blocks(range(len(tiles.cells)), spec, remarks))
+        while batch := list(islice(images, batch_size_for(spec, device))):
+            x = spec.normalize(torch.from_numpy(np.stack(batch)).to(device)).to(dtype)
+            yield torch.column_stack([models.features(network, x), structure_of(x)]).cpu()
+            advance(len(batch))
+
+    with models.evaluating(model), progress_bar("Mapping", total, progress) as advance:
+        for tiles in scene.tiles(down, across):
+            advance(tiles.blank)
+            if tiles.cells:
+                rows = require_finite(join_features(batches(tiles), len(tiles.cells)))
+                yield tuple(np.transpose(tiles.cells)), rows[:, :-1], rows[:, -1]
+    remarks.warn(total)
 
 
 def _grid(scene: Scene, width: int, height: int, stride: int | None) -> tuple[Axis, Axis]:

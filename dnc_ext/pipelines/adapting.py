@@ -1,7 +1,7 @@
 """From unlabeled images to an adapted model, for `dnc adapt`, `dnc run` and a grid's cells."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dnc_ext import distributed, models
 from dnc_ext.adapt import check_method, prepare, save_adapter
+from dnc_ext.adapt.bands import added_values
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.image_set import naming_all
 from dnc_ext.errors import InputError
@@ -102,6 +103,8 @@ def adapt(
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
         division = prepare(model, algorithm=algorithm, **job.given(Preparing))
+    added = added_values(model, spec)
+    division = replace(division, trainable=division.trainable + added, total=division.total + added)
     source_atoms = atoms_of(model)
     count = len(unlabeled) - len(bank.skipped)
     share = "" if len(bank) == count else f"a random {len(bank):,} of "

@@ -22,7 +22,8 @@ def run_mapping(job: Map) -> dict[str, Any]:
         logging.getLogger(__name__).info(
             f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"
         )
-        cover = cover_of(model, support, scene, job.tile, job.stride, None, job.precision, True)
+        options: dict[str, Any] = {"tile": job.tile, "stride": job.stride, "reject": job.reject}
+        cover = cover_of(model, support, scene, precision=job.precision, **options)
         picture = ImageSet(scene).like(support, model).read(0, OVERVIEW_SIDE)
         contents = (
             cover.geotiff(scene),

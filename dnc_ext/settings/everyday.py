@@ -141,6 +141,7 @@ class Map(Labeled, Embedding):
     out: Path = required("The .tif file to write. A .png is drawn beside it.", "FILE")
     tile: int | None = flag(None, "A tile's side in pixels. Default: the support's.", COUNT)
     stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
+    reject: bool = flag(False, "Give no class to a tile that resembles no labeled one.")
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -15,7 +15,7 @@ from dnc_ext.models import InputSpec, record_input_spec
 from tests.pictures import noise
 
 rasterio = pytest.importorskip("rasterio")
-pytestmark = pytest.mark.filterwarnings("error::dnc_ext.errors.DncWarning")
+pytestmark = pytest.mark.filterwarnings("error::dnc_ext.errors.DncWarning", "ignore:.*resemble no")
 
 SIDE, NAMES = 8, ["$x^", "forest", "wasser & café"]
 PLACE = {"crs": "EPSG:32632", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 5_000_000)}
@@ -44,7 +44,7 @@ def written(path, values, **profile):
 
 
 def labeled(root, options=None, **kind):
-    for label, index in np.ndindex(3, 2):
+    for label, index in np.ndindex(3, 5):
         written(root / NAMES[label] / f"{index}.tif", tile(label, index, **kind))
     return load_images(root, **options or {})
 
@@ -138,6 +138,15 @@ def test_another_depth_or_ground_size_is_mentioned(tmp_path, support):
     with pytest.warns(DncWarning, match="40 m wide, .* 80 m; --tile 16"):
         mapped(tmp_path, support, *finer)
     assert np.array_equal(mapped(tmp_path, support, *finer, tile=16)[0, ::16, ::16], TRUTH)
+
+
+def test_tiles_of_no_known_class_are_mentioned_or_rejected(tmp_path, support):
+    (values := mosaic())[: 3 * SIDE] = 255
+    with pytest.warns(DncWarning, match="of the scene's tiles resemble no labeled image"):
+        kept, cut = (mapped(tmp_path, support, values, reject=each)[0] for each in (False, True))
+    assert not kept.mask.any()
+    assert cut.mask[: 3 * SIDE].all()
+    assert cut.mask[3 * SIDE :].mean() < 0.5
 
 
 def test_mistakes_are_named(tmp_path, support, monkeypatch):

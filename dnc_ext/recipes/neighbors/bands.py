@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dnc_ext.models import InputSpec
@@ -14,7 +15,7 @@ MOST_TRIPLES = 3
 
 
 def with_false_colours(student: Student, own: Description, progress: Progress) -> Description:
-    """`own`, and the inner statistics of other bands, shown three at a time as red, green, blue."""
+    """`own`, with the other bands' inner statistics, shown three at a time as if they were RGB."""
     if not (visible := student.spec.visible):
         return own
     means, deviations = list(own.means), list(own.deviations)
@@ -22,6 +23,12 @@ def with_false_colours(student: Student, own: Description, progress: Progress) -
         other = describe(student, partial(_shown, list(visible), triple), progress)
         means += other.means
         deviations += other.deviations
+    # The levels themselves count as one more picture: a spectrum says much of a surface.
+    passes = (part.float().flatten(1, 2) for part in student.images.passes())
+    spreads, levels = map(torch.cat, zip(*(torch.std_mean(x, 1) for x in passes), strict=True))
+    white = torch.iinfo(student.spec.dtype).max
+    means += [levels] * len(own.means)
+    deviations += [spreads.add(1e-3 * white).log()] * len(own.means)
     return Description(means, deviations, own.output)
 
 
