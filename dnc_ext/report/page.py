@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dnc_ext import __version__
 from dnc_ext.data import ImageSet
+from dnc_ext.models import input_spec_of
 from dnc_ext.report.atoms import atoms_of, compare_atoms
 from dnc_ext.report.charts import accuracy_chart, loss_chart, styled
 from dnc_ext.report.embedding_map import embedding_maps, map_figure, symbol_figure
@@ -56,6 +57,7 @@ def report_page(
     return _rendered(
         "page.html",
         result=result,
+        reading=input_spec_of(model).described(),
         **drawn,
         **_shown_of(check, images),
         layers=compare_atoms(source_atoms, atoms_of(model)),

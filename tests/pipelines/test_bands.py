@@ -152,3 +152,11 @@ def test_the_map_command(dnc, tiles, wide, tmp_path):
     with Image.open(tmp_path / "cover.png") as picture:
         assert colours <= {colour for count, colour in picture.getcolors(2**24) if count > 9999}
     assert "cover.png already exists" in dnc(*call, "--out", tmp_path / "cover.tiff").refusal
+
+
+def test_pictures_for_people_show_the_visible_bands_on_the_models_range(tiles, wide):
+    spec = adapter_info(wide).preprocessing
+    low, high = np.array(spec.rgb().range).T
+    expected = 255 * ((tile(0, 0)[..., [3, 2, 1]] - low) / (high - low)).clip(0, 1)
+    np.testing.assert_allclose(load_images(tiles).read_as(spec).read(0, SIZE), expected, atol=0.6)
+    assert spec.described().startswith("7 bands, with bands 4,3,2 as red, green and blue, and the")
