@@ -3,12 +3,10 @@
 import json
 import multiprocessing
 import random
-import resource
 import signal
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from unittest.mock import Mock
@@ -19,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from dnc_ext.pipelines import adapting, running
 from dnc_ext.recipes import RECIPES
+from tests.disk import full_disk
 from tests.pictures import class_folders
 from tests.pipelines import victim
 
@@ -99,16 +98,6 @@ def test_a_file_that_appears_during_training_is_never_overwritten(
     other.unlink()
     assert dnc(*training("adapt", tmp_path)).status == 0
     assert not other.read_bytes().startswith(b"another")
-
-
-@contextmanager
-def full_disk(room):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from dnc_ext.data.folder import FolderSource
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.inference import embed, embedding
 from dnc_ext.recipes import byol, meta_train, needs_source
+from tests.disk import full_disk
 from tests.fewshot.test_meta_train import SMALL, tiny
 from tests.pictures import class_folders
 from tests.recipes.test_conform import (
@@ -129,14 +129,10 @@ def test_a_refused_write_gets_one_line(folder, all_large, monkeypatch, tmp_path,
     all_large()
     if not reserving:  # as where the file system compresses, or copies on write
         monkeypatch.setattr(os, "posix_fallocate", lambda *span: None)
-    images, usual = load_images(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
-    cause = os.strerror(errno.EFBIG)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, usual[1]))
-    try:
-        with pytest.raises(DncError, match=f"^cannot keep .* in {tmp_path}: {cause}; set TMPDIR"):
-            images.pixels(SIZE, progress=False)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    images, cause = load_images(folder), os.strerror(errno.EFBIG)
+    message = f"^cannot keep .* in {tmp_path}: {cause}; set TMPDIR"
+    with full_disk(10_000), pytest.raises(DncError, match=message):
+        images.pixels(SIZE, progress=False)
     assert not open_files(tmp_path)
 
 
