@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import typer
@@ -39,15 +40,15 @@ def generated():
     rows = {name: list(map(row, command.params)) for name, command in commands.items()}
     # A flag's most common meaning stands once, if several commands share it.
     shared = {}
-    for (flag, text), count in Counter(each for own in rows.values() for each in own).most_common():
+    for (flag, text), count in Counter(chain(*rows.values())).most_common():
         if count > 1 and flag.startswith("--"):
             shared.setdefault(flag, text)
-    parts = ["## Shared flags", table(sorted(shared.items()))]
+    parts = ["## Shared flags", table(shared.items())]
     for name, command in commands.items():
         summary, _, example = " ".join(command.help.split()).partition(" Example: ")
         parts += [f"## `dnc {name}`", summary + (f" Example: `{example}`" if example else "")]
         if own := [each for each in rows[name] if each not in shared.items()]:
-            parts.append(table(own))
+            parts.append(table(sorted(own, key=lambda each: each[0].startswith("--"))))
         if flags := [f"`{flag}`" for flag, text in rows[name] if shared.get(flag) == text]:
             parts.append(f"[Shared](#shared-flags): {', '.join(flags)}.")
     return "\n" + "\n\n".join(parts) + "\n"
