@@ -39,6 +39,10 @@ def first_line(error: BaseException) -> str:
     return text.splitlines()[0]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listed(names: list[str], most: int = 5) -> str:
     """For a message: "a, b, c and 12 more"."""
     *first, last = names if len(names) <= most else [*names[:most], f"{len(names) - most:,} more"]

@@ -1,8 +1,11 @@
 """The cells of a CSV file, and names in them that a spreadsheet must take for text."""
 
 import csv
+import io
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from dnc_ext.errors import InputError, first_line
 
@@ -19,6 +22,15 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     except (OSError, UnicodeError, csv.Error) as error:
         raise InputError(f"cannot read {path} as UTF-8 CSV: {first_line(error)}") from error
     return [(line, row) for line, row in rows if any(row)]
+
+
+def table_of(titles: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    # Quotes keep a name in one cell also where a spreadsheet splits at semicolons or tabs.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    text.write(f"{','.join(titles)}\n")
+    writer.writerows([to_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
+    return text.getvalue().encode()
 
 
 def to_cell(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dnc_ext.errors import listed
+from dnc_ext.errors import counted, listed
 from dnc_ext.inference.rates import ClassRates, Rate
 
 # Rules of thumb, in percent: only the user knows what a mistake costs.
@@ -77,10 +77,6 @@ def of_copies(count: int) -> list[str]:
 
 def of_overlap(count: int) -> list[str]:
     return [f"Left out of the test: {counted(count, 'image')} labeled already."] * (count > 0)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _weak(classes: list[ClassRates]) -> list[ClassRates]:

@@ -1,11 +1,6 @@
 """Putting a model to use: predictions and features for a folder of images."""
 
-import csv
-import io
 import logging
-import warnings
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,18 +8,16 @@ from torch import nn
 
 from dnc_ext import models
 from dnc_ext.data import ImageSet, load_images
-from dnc_ext.data.cells import to_cell
-from dnc_ext.data.folder import is_left_out
-from dnc_ext.errors import DncWarning, listed
+from dnc_ext.data.cells import table_of
+from dnc_ext.errors import counted
 from dnc_ext.files import write_atomically, writing_atomically
-from dnc_ext.inference.advice import counted
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.prediction import predictions, support_classes
 from dnc_ext.ops.build import cache_folder
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.placing import place
-from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.pipelines.stages import load_support, ready_model, result_of
 from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Cached, Embed, Predict
 
@@ -70,15 +63,6 @@ def predictions_csv(result: dict[str, Any]) -> bytes:
     return table_of(COLUMNS, (row.values() for row in result["predictions"]))
 
 
-def table_of(titles: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    # Quotes keep a name in one cell also where a spreadsheet splits at semicolons or tabs.
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    text.write(f"{','.join(titles)}\n")
-    writer.writerows([to_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
-    return text.getvalue().encode()
-
-
 def run_embedding(job: Embed) -> dict[str, Any]:
     """Writes the features file that docs/formats.md specifies."""
     outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
@@ -105,27 +89,3 @@ def embedded(job: Cached, model: nn.Module, *sets: ImageSet) -> list[Embedded]:
 
 def skipped(sets: list[Embedded]) -> list[str]:
     return list(dict.fromkeys(path for each in sets for path in each.images.skipped))
-
-
-def load_labeled(folder: Path, **options: Any) -> ImageSet:
-    """The options are those of `load_images`. An image beside the class folders is left out."""
-    images = load_images(folder, **options)
-    loose = [] if options.get("labels") else [name for name in images.names if "/" not in name]
-    if 0 < len(loose) < len(images):
-        message = f"left out {listed(loose)}, in {folder} but in none of its class folders"
-        warnings.warn(message, DncWarning, stacklevel=2)
-        images = images.in_folders()
-    images.require_labels()
-    return images
-
-
-def load_support(folder: Path, **options: Any) -> ImageSet:
-    """The same, with two classes or more: it is refused before a model is loaded."""
-    support_classes(support := load_labeled(folder, **options))
-    if not options.get("labels"):
-        folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
-        for name in sorted(folders - {name.partition("/")[0] for name in support.names}):
-            if not is_left_out(name):
-                message = f"{folder / name} has no images, so no image will get that class"
-                warnings.warn(message, DncWarning, stacklevel=2)
-    return support

@@ -6,15 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from dnc_ext.data import load_images
-from dnc_ext.errors import DncWarning
+from dnc_ext.data.cells import table_of
+from dnc_ext.errors import DncWarning, counted
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.advice import counted
 from dnc_ext.inference.checking import Sample, check_features
 from dnc_ext.inference.suggestion import suggestions
-from dnc_ext.pipelines.applying import embedded, load_labeled, load_support, skipped, table_of
+from dnc_ext.pipelines.applying import embedded, skipped
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.placing import place
-from dnc_ext.pipelines.stages import ready_model, result_of
+from dnc_ext.pipelines.stages import load_labeled, load_support, ready_model, result_of
 from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Check, Suggest
 

@@ -1,9 +1,11 @@
-"""What every job starts with: its device, its kernels and its model."""
+"""What every job starts with: its device, its kernels, its labeled images and its model."""
 
 import logging
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +13,11 @@ from torch import nn
 
 from dnc_ext import distributed, models
 from dnc_ext.adapt import adapter_info, load_adapter
+from dnc_ext.data import ImageSet, load_images
+from dnc_ext.data.folder import is_left_out
 from dnc_ext.devices import choose_device
-from dnc_ext.errors import InputError
+from dnc_ext.errors import DncWarning, InputError, listed
+from dnc_ext.inference.prediction import support_classes
 from dnc_ext.ops import native
 from dnc_ext.settings import DEFAULT_MODEL, Adapted, Settings
 
@@ -31,6 +36,30 @@ def ready_backend(device: torch.device, algorithm: str) -> str:
     if algorithm == "fused":
         native.library(native.backend(device))  # raises, with the remedy
     return native.backend(device) if native.available(device) else "torch"
+
+
+def load_labeled(folder: Path, **options: Any) -> ImageSet:
+    """The options are those of `load_images`. An image beside the class folders is left out."""
+    images = load_images(folder, **options)
+    loose = [] if options.get("labels") else [name for name in images.names if "/" not in name]
+    if 0 < len(loose) < len(images):
+        message = f"left out {listed(loose)}, in {folder} but in none of its class folders"
+        warnings.warn(message, DncWarning, stacklevel=2)
+        images = images.in_folders()
+    images.require_labels()
+    return images
+
+
+def load_support(folder: Path, **options: Any) -> ImageSet:
+    """The same, with two classes or more: it is refused before a model is loaded."""
+    support_classes(support := load_labeled(folder, **options))
+    if not options.get("labels"):
+        folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
+        for name in sorted(folders - {name.partition("/")[0] for name in support.names}):
+            if not is_left_out(name):
+                message = f"{folder / name} has no images, so no image will get that class"
+                warnings.warn(message, DncWarning, stacklevel=2)
+    return support
 
 
 def load_source(job: Adapted) -> nn.Module:
