@@ -90,6 +90,11 @@ class FastPath(nn.Module):
         with nullcontext() if self._autocast == torch.float32 else autocast():
             return self.model(x) if self._program is None else self._program(x)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy traces and packs anew."""
+        packing = Packing(self._packing.estimate, self._packing.fixed)
+        return vars(self) | {"_state": [], "_program": None, "_packing": packing}
+
     def _refresh(self) -> None:
         first = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0))
         state: list[tuple[Any, ...]] = [(first.device, first.dtype)]

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from collections import Counter
 
 import pytest
@@ -170,6 +171,23 @@ def test_a_convolution_with_a_pre_hook_stays_packed():
     model.layer3[0].conv2.register_forward_pre_hook(lambda _, x: calls.append(1) or 2 * x[0])
     assert_same(model, network, dtype=torch.float32, tolerance=1e-4)
     assert (len(calls), network.coverage.packed, sum(network.kernels.values())) == (2, 20, 21)
+
+
+def test_a_copy_runs_its_own_weights():
+    network, x = FastPath(divided_resnet()), torch.randn(2, 3, 32, 32)
+    before = network(x)
+    for other in copy.deepcopy(network), pickle.loads(pickle.dumps(network)):
+        other.model.layer1[0].conv1.atoms.data.neg_()
+        torch.testing.assert_close(other(x), other.model(x), rtol=1e-3, atol=1e-3)
+        assert network(x).equal(before)
+
+
+def test_a_fixed_path_looks_at_each_weight_once():
+    network, x = FastPath(divided_resnet(), fixed=True), torch.randn(2, 3, 32, 32)
+    with torch.no_grad():
+        first, second = (operations(lambda: network(x)) for _ in range(2))
+    assert first["dnc_ext::pack_filters"] == second["dnc_ext::packed_conv"] == 20
+    assert second["dnc_ext::pack_filters"] == second["dnc_ext::fingerprint"] == 0
 
 
 def test_a_wrong_input_gets_torchs_error():

@@ -15,7 +15,7 @@ from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.ops import augment, build, native, probe
 from dnc_ext.ops.build import targets, tools
 from tests import arm
-from tests.ops import test_augment, test_lasso, test_probe
+from tests.ops import test_augment, test_lasso, test_packed_conv, test_probe
 
 QUICKLY = "-O1"
 
@@ -42,6 +42,7 @@ def check_a_step(block):
 def check_the_kernels():
     for block in BasicBlock, Bottleneck:
         check_a_step(block)
+    test_packed_conv.check_each_product()
     views = (*test_augment.case(17), test_augment.AFFINE)
     expected = augment.augment_reference(*views)
     torch.testing.assert_close(augment.augment(*views), expected, atol=1e-4, rtol=0)

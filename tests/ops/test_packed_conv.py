@@ -1,7 +1,9 @@
 """The packed convolution against torch's operations in float64."""
 
 import dataclasses
+import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,19 +123,34 @@ def test_random_shapes(precision, channels, size, options):
     check(precision, 3, *channels, size, options)
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 64])
-def test_other_vector_widths_on_models_of_the_instructions(vector_bytes, monkeypatch):
-    target = targets.cpu_target("portable")
+def check_each_product():
+    for precision in PRODUCTS:
+        check(precision, 2, 48, 80, (5, 6))
+        check(precision, 10, 16, 16, (2, 2))
+        check(precision, 2, 20, 37, (5, 6), (3, 3, 2, 2, 1, 1, 1, 1), None, "gelu")
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512_bf16"])
+def test_other_processors(isa, monkeypatch):
+    """With AVX-512, the bfloat16 kernels run as they are built, but for their one instruction,
+    and the integer ones without VNNI. Without it, only their tiling does."""
+    here = targets.cpu_isa()
+    if isa == here or (isa == "avx2" and here == "portable"):
+        pytest.skip("the other tests run it" if isa == here else "needs AVX2")
+    flags = ()
+    if isa == "avx512_bf16" and here.startswith("avx512") and "CXX" not in os.environ:
+        model = Path(__file__).with_name("vdpbf16ps.h")
+        flags = "-mno-avx512vnni", "-ffixed-xmm30", "-ffixed-xmm31", "-include", str(model)
+    elif isa == "avx512_bf16":
+        isa, flags = "portable", ("-DDNC_VECTOR_BYTES=64", "-Wno-psabi")
+    target = targets.cpu_target(isa)
     target = dataclasses.replace(
         target,
         sources=tuple(s for s in target.sources if s.stem.startswith(("packed", "epi", "finger"))),
-        compile=(*target.compile, "-O0", f"-DDNC_VECTOR_BYTES={vector_bytes}", "-Wno-psabi"),
+        compile=(*target.compile, "-O0", *flags),
     )
     monkeypatch.setitem(native.found.libraries, "cpu", build.import_library(build.build(target)))
-    for precision in PRODUCTS:
-        check(precision, 2, 48, 48, (5, 6))
-        check(precision, 10, 16, 16, (2, 2))
-        check(precision, 2, 20, 37, (5, 6), (3, 3, 2, 2, 1, 1, 1, 1), None, "gelu")
+    check_each_product()
 
 
 def convolve(x, weight, precision, options=PLAIN, **more):

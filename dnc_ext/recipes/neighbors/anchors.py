@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from dnc_ext.devices import upload
 from dnc_ext.progress import counting
 from dnc_ext.recipes.neighbors.bands import colours_of
-from dnc_ext.recipes.neighbors.collage import collage
+from dnc_ext.recipes.neighbors.collage import collages
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.student import Student
 
@@ -36,8 +35,7 @@ class Anchors:
         passes = torch.arange(total, device=student.device).split(student.images.pass_size)
         with torch.no_grad():
             for index in counting("Anchoring", passes, total, settings.progress):
-                drawn = np.stack([collage(rng, side) for _ in range(len(index))])
-                self.pixels[index] = upload(drawn, student.device)
+                self.pixels[index] = upload(collages(rng, side, len(index)), student.device)
                 parts.append(student.features(self.views(index)))
         self.targets = torch.cat(parts)
 

@@ -9,6 +9,12 @@ MOST_SHAPES = 40
 PHOTO_SHARE, PLAIN_SHARE, SYMMETRIC_SHARE, HAZY_SHARE = 0.5, 0.3, 0.3, 0.35
 
 
+def collages(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
+    """Drawing costs more than embedding, so each serves again, on its side and in other colours."""
+    drawn = np.stack([collage(rng, size) for _ in range(-(-count // 2))])
+    return np.concatenate([drawn, np.roll(drawn.swapaxes(1, 2), 1, axis=3)])[:count]
+
+
 def collage(rng: np.random.Generator, size: int) -> np.ndarray:
     """(size, size, 3) uint8. It has what objects have: outlines, parts and, at times, symmetry."""
     side = 3 * size // 2  # drawn larger, for smooth edges
