@@ -6,6 +6,7 @@ DATA holds the sets' class folders. RUNS keeps each set's adapter and features f
 """
 
 import argparse
+from math import nan
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -94,13 +95,13 @@ def chosen(features: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
 
 
 def suggest() -> None:
-    """Each of 20 trials has its own nine tenths of the pool."""
+    """Each of 10 trials has its own nine tenths of the pool."""
     print("| Set | Un-adapted: random, chosen | Adapted: random, chosen |\n|---|---|---|")
     for name in SETS:
         cells = []
         for split in split_of(name, "source"), split_of(name):
             counts, scores = [each * split.classes for each in ROUNDS], []
-            for seed in range(20):
+            for seed in range(10):
                 rows = shuffled(len(split.pool), seed)[: 9 * len(split.pool) // 10]
                 picks = (
                     rows[: sum(counts)],
@@ -230,19 +231,25 @@ def check() -> None:
         split, errors, counts = split_of(name), [], torch.zeros(2)
         for seed in range(20):
             rows = shuffled(len(split.pool), seed)[: 9 * len(split.pool) // 10]
-            picks = rows[chosen(split.pool[rows], split.labels[rows], [20, 10, 10])]
-            found = check_features(sample(split, picks), progress=False)
-            errors.append(found.balanced_accuracy.value - split.balanced_accuracy(picks))
+            picks = rows[chosen(split.pool[rows], split.labels[rows], [20, 20])]
+            found, fair = (
+                check_features(sample(split, each), unlabeled=split.pool[:1000], progress=False)
+                for each in (picks, rows[:40])
+            )
+            truth = 100 * (split.guesses(picks) == split.truth).float().mean().item()
+            noticed = found.confidence is not None, fair.confidence is not None
+            errors.append(
+                [found.accuracy.value - truth, (found.confidence or nan) - truth, *noticed]
+            )
             labels = split.labels[rows[:60]]
             labels[:3] = (labels[:3] + 1 + shuffled(split.classes - 1, seed)[:3]) % split.classes
             suspects = check_features(sample(split, rows[:60], labels), progress=False).suspects
             counts += torch.tensor([sum(int(each.file) < 3 for each in suspects), len(suspects)])
+        print(f"\n{name}, 40 chosen labels: the bias of accuracy and of confidence, and the shares")
         print(
-            f"\n{name}: on 40 chosen labels the bias is {fmean(errors):+.1f}. Of 60 with 3 wrong,"
+            "of chosen and random labels that are called chosen:", torch.tensor(errors).nanmean(0)
         )
-        print(
-            f"it names {counts[1] / 20:.1f}, and {counts[0] / 20:.1f} of those are the wrong ones."
-        )
+        print("Of 60 labels with 3 wrong: the wrong ones named, and all named:", counts / 20)
 
 
 def intervals() -> None:

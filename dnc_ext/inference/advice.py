@@ -16,7 +16,7 @@ BIASED = (
 )
 
 
-def verdict(classes: list[ClassRates], balanced: Rate) -> str:
+def verdict(classes: list[ClassRates], balanced: Rate, maybe_chosen: bool = False) -> str:
     """Judges by the interval, so that a lucky handful of images is not called good."""
     if balanced.high < GOOD:
         opening = "Not good enough to use yet"
@@ -28,9 +28,25 @@ def verdict(classes: list[ClassRates], balanced: Rate) -> str:
         opening = f"Good enough to use, but not for {listed([each.name for each in weak], 3)}"
     else:
         opening = "Good enough to use"
+    if maybe_chosen and balanced.value < GOOD:
+        return (
+            f"{opening}, if these labels are a random sample: it gets {balanced} of an average "
+            "class right. Labels from dnc suggest score far too low."
+        )
     return (
         f"{opening}: it gets {balanced.value:.0f}% of an average class right, and likely "
         f"{balanced.low:.0f} to {balanced.high:.0f}% on new images."
+    )
+
+
+def verdict_on_chosen(accuracy: Rate, confidence: float) -> str:
+    """The truth lies between the two, as a rule: docs/results.md has the measurement."""
+    hopeless = max(confidence, accuracy.value) < GOOD
+    return (
+        f"{'Probably not good enough to use yet' if hopeless else 'Promising, but it needs a test'}"
+        f": it gets {accuracy.value:.0f}% of these labels right, but they are harder than the "
+        f"other images, as chosen ones are. On those it is {confidence:.0f}% sure, which is "
+        "usually a little too high."
     )
 
 
@@ -55,7 +71,7 @@ def next_steps(
         pair = classes[first], classes[second]
         steps.append(
             f"{pair[0].name} and {pair[1].name} are confused in {count:,} of their "
-            f"{pair[0].tested + pair[1].tested:,} images: label more of both, or merge them."
+            f"{pair[0].tested + pair[1].tested:,} images: label more of both."
         )
     if balanced.value < GOOD or _weak(classes):
         if np.median([each.labels for each in classes]) < MANY_LABELS:

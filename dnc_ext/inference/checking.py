@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference import advice
-from dnc_ext.inference.embedded import embed_sets
+from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.prediction import (
     Classifier,
     fit_calibrated,
@@ -26,6 +27,8 @@ from dnc_ext.progress import Progress
 # Labels times folds. So a few dozen labels are left out one at a time, and many a fifth at a time.
 FITTED_ROWS, LEAST_FOLDS = 2500, 5
 SUSPECT_ODDS = 10  # of the guess against the label
+# Unlabeled images that tell whether labels were chosen, and the chance of saying so wrongly.
+COMPARED, CHOSEN_LEVEL = 1000, 1e-3
 MAX_CLASSES = 2000  # the confusion matrix grows with the square
 
 
@@ -59,6 +62,7 @@ class Check:
     """Rates are in percent, each a `value` with the `low` and `high` end of its 95% interval."""
 
     verdict: str
+    confidence: float | None  # the mean on unlabeled images, if they show that labels were chosen
     cross_validated: bool  # or else on a separate test
     tested: int
     accuracy: Rate
@@ -74,6 +78,7 @@ def check(
     support: Images,
     test: Images | None = None,
     *,
+    unlabeled: Images | None = None,
     size: int | None = None,
     precision: str = "float32",
     cache: StrPath | None = None,
@@ -85,6 +90,7 @@ def check(
         model, support, size, precision, cache, progress: As for `predict`.
         test: Other labeled images, best drawn at random. Without them, `support` is
             cross-validated, which is a biased test if `suggest` chose it.
+        unlabeled: The images that it was taken from. With them, the verdict knows of that bias.
 
     Returns:
         A `verdict`, `accuracy`, `balanced_accuracy`, each of the `classes`' precision and recall,
@@ -101,17 +107,46 @@ def check(
     tests = [] if test is None else [as_image_set(test)]
     for each in tests:
         each.require_labels()
-    sets = embed_sets(
-        model, support, *tests, size=size, precision=precision, cache=cache, progress=progress
+    others = [] if unlabeled is None or tests else [few_of(as_image_set(unlabeled))]
+    first, *rest = embed_sets(
+        model,
+        support,
+        *tests,
+        *others,
+        size=size,
+        precision=precision,
+        cache=cache,
+        progress=progress,
     )
-    return check_features(*(Sample.of(s.images, s.features) for s in sets), progress=progress)
+    return checked(first, *rest, is_test=bool(tests), progress=progress)
+
+
+def few_of(images: ImageSet) -> ImageSet:
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    return images.subset(sorted(order[:COMPARED].tolist()))
+
+
+def checked(
+    support: Embedded, other: Embedded | None = None, *, is_test: bool, progress: Progress = True
+) -> Check:
+    """The `other` images are a test, or else unlabeled."""
+    labeled = Sample.of(support.images, support.features)
+    if other and is_test:
+        return check_features(labeled, Sample.of(other.images, other.features), progress=progress)
+    unlabeled = other.features[other.structure > 0] if other else None
+    return check_features(labeled, unlabeled=unlabeled, progress=progress)
 
 
 @torch.autocast("cpu", enabled=False)
 def check_features(
-    support: Sample, test: Sample | None = None, *, chosen: bool = True, progress: Progress = True
+    support: Sample,
+    test: Sample | None = None,
+    *,
+    unlabeled: Tensor | None = None,
+    random: bool = False,
+    progress: Progress = True,
 ) -> Check:
-    """`chosen` is whether the support may be other than a random sample."""
+    """`random` is whether the support is known to be a random sample."""
     known = sorted(set(support.classes))
     classes = known + sorted(set(test.classes if test else ()).difference(known))
     if len(classes) > MAX_CLASSES:
@@ -125,7 +160,7 @@ def check_features(
         if not (testable := counts[labels] > 1).any():
             raise InputError("each class has one label, so none can be held out; label more")
         truth, guesses = labels[testable], logits[testable].argmax(1)
-        notes += [advice.BIASED] * chosen
+        notes += [advice.BIASED] * (not random)
     else:
         fresh = _without_copies(test, seen=support.features)
         if not fresh.names:
@@ -133,16 +168,22 @@ def check_features(
                 "each image of the test is among the labeled ones; a test needs others"
             )
         notes += advice.of_overlap(len(test.names) - len(fresh.names))
-        layer = fit_calibrated(support.features, _positions(support.classes, known), progress)
         truth = _positions(fresh.classes, classes)
-        guesses = Classifier(known, *layer).best(fresh.features)[1]
+        guesses = _fitted(support).best(fresh.features)[1]
     cells = (truth * len(classes) + guesses).bincount(minlength=len(classes) ** 2)
     confusion = cells.view(len(classes), -1).numpy()
     rates = class_rates(classes, counts.tolist(), confusion)
     accuracy, balanced = overall_rates(confusion)
     steps = advice.next_steps(rates, confusion, balanced, len(suspects), test is None)
+    verdict, confidence = advice.verdict(rates, balanced, test is None and not random), None
+    if unlabeled is not None and balanced.low < advice.GOOD:
+        unlabeled = unlabeled[_is_new(unlabeled, support.features)]
+        if len(unlabeled) and _lie_apart(distinct.features, unlabeled):
+            confidence = 100 * _fitted(support).best(unlabeled)[0].mean().item()
+            verdict = advice.verdict_on_chosen(accuracy, confidence)
     return Check(
-        verdict=advice.verdict(rates, balanced),
+        verdict=verdict,
+        confidence=confidence,
         cross_validated=test is None,
         tested=len(truth),
         accuracy=accuracy,
@@ -152,6 +193,26 @@ def check_features(
         suspects=suspects,
         advice=steps + notes,
     )
+
+
+def _fitted(images: Sample) -> Classifier:
+    classes = sorted(set(images.classes))
+    labels = _positions(images.classes, classes)
+    return Classifier(classes, *fit_calibrated(images.features, labels, progress=False))
+
+
+def _is_new(features: Tensor, seen: Tensor) -> Tensor:
+    return first_copies(torch.cat([seen, features]))[len(seen) :] >= len(seen)
+
+
+def _lie_apart(labeled: Tensor, others: Tensor) -> bool:
+    """Whether the labeled images are further from their nearest fellow than other images are."""
+    from scipy.stats import mannwhitneyu  # slow to import
+
+    labeled = F.normalize(labeled)
+    own = (labeled[:: len(labeled) // COMPARED + 1] @ labeled.T).topk(2).values[:, 1]
+    theirs = (F.normalize(others) @ labeled.T).amax(1)
+    return bool(mannwhitneyu(own, theirs, alternative="less").pvalue < CHOSEN_LEVEL)
 
 
 def _positions(each: Sequence[str], classes: list[str]) -> Tensor:

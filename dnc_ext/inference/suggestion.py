@@ -1,4 +1,9 @@
-"""Which images to label next: a greedy cover of the set, after MaxHerding (Bae et al., 2024)."""
+"""Which images to label next, by greedy optimal design.
+
+A Bayesian linear model of the features stands in for the classifier. Its uncertainty depends on
+which images have a label, but not on the labels. So each pick can be the image whose label would
+most lower that uncertainty over the whole set.
+"""
 
 from dataclasses import dataclass
 
@@ -16,10 +21,11 @@ from dnc_ext.inference.similarity import first_copies
 from dnc_ext.progress import Progress
 from dnc_ext.settings.everyday import SUGGESTIONS
 
-# In exp(−k · distance²), on the scale of the set's spread: what a label covers, and what crowds.
-REACH, CROWD = 0.25, 4
-CROWD_POWER, DOUBT_POWER, LEAST_DOUBT = 0.5, 4, 0.05  # it may be sure of a class that it never saw
-MAX_CANDIDATES, CROWD_SAMPLE, LANDMARKS, REFRESHED = 6000, 2000, 32, 64
+# Lengths are on the scale of the set's spread. docs/results.md has the measurements.
+NOISE, INTERCEPT = 0.2, 0.5  # a label's variance, and a constant feature
+CROWD, CROWD_POWER = 4, 0.3  # images crowd each other by exp(−CROWD · distance²)
+LEAST_DOUBT = 0.05  # a classifier may be sure of a class that it never saw
+DIRECTIONS, LANDMARKS, SAMPLE, CROWD_SAMPLE = 128, 32, 16_000, 2000
 
 
 @dataclass(frozen=True)
@@ -95,35 +101,44 @@ def suggestions(
 @torch.autocast("cpu", enabled=False)
 def choose(features: Tensor, count: int, known: Tensor, labels: Tensor) -> Tensor:
     """Up to `count` rows of `features` (N, d), given the `known` features and their labels."""
-    random, units = torch.Generator().manual_seed(0), F.normalize(features)
-    spread = _spread(units)
+    drawn = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:SAMPLE]
+    spread, centre = torch.var_mean(_landmarks(F.normalize(features[drawn])), 0, correction=0)
+    scale = spread.sum().sqrt().clamp(min=1e-4)
 
-    def kernel(rows: Tensor, columns: Tensor, sharpness: float) -> Tensor:
-        return (rows @ columns.T).sub_(1).clamp_(max=0).mul_(2 * sharpness / spread).exp_()
+    def scaled(rows: Tensor) -> Tensor:
+        return F.normalize(rows).sub_(centre).div_(scale)
 
     # An image among many like it counts less, which gives a rare class its turn.
-    drawn = torch.randperm(len(units), generator=random)[:CROWD_SAMPLE]
-    crowds = torch.cat([kernel(rows, units[drawn], CROWD).sum(1) for rows in units.split(ROWS)]) + 1
-    crowds[drawn] -= 1  # each counts itself once
-    weights = _doubt(features, known, labels) / crowds.clamp(min=1) ** CROWD_POWER
-    # Priority sampling: a few rows, drawn by weight, stand in for the weight of all.
-    priorities = weights / (1 - torch.rand(len(units), generator=random))
-    ranked = priorities.argsort(descending=True, stable=True)
-    rows, rest = ranked[:MAX_CANDIDATES], ranked[MAX_CANDIDATES:]
-    weights = weights[rows].clamp(min=priorities[rest[0]].item() if len(rest) else 0)
-    units, covered = units[rows], torch.zeros(len(rows))
-    for part in F.normalize(known).split(ROWS) if len(known) else ():
-        covered = covered.maximum(kernel(part, units, REACH).amax(0))
-    return rows[_cover(kernel(units, units, REACH), weights, covered, count)]
+    others = scaled(features[drawn[:CROWD_SAMPLE]])
+    gaps = (torch.cdist(scaled(rows), others) for rows in features.split(ROWS))
+    crowds = 1 + torch.cat([each.square_().mul_(-CROWD).exp_().sum(1) for each in gaps])
+    crowds[drawn[:CROWD_SAMPLE]] -= 1  # each counts itself once
+    weights = crowds.clamp(min=1) ** -CROWD_POWER
+    sample = scaled(features[drawn]).mul_(weights[drawn, None].sqrt())
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        *_, basis = torch.svd_lowrank(sample, min(DIRECTIONS, *sample.shape))
+
+    def reduced(rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Along the main directions, and each one's noise, which takes in what is left."""
+        points = (rows := scaled(rows)) @ basis
+        left = rows.square().sum(1) - points.square().sum(1)
+        return F.pad(points, (0, 1), value=INTERCEPT), NOISE + left.clamp(min=0)
+
+    points, noises = map(torch.cat, zip(*map(reduced, features.split(ROWS)), strict=True))
+    seen, noise = (each.double() for each in reduced(known))
+    covariance = (torch.eye(points.shape[1]) + seen.T @ (seen / noise[:, None])).inverse()
+    weights *= _doubt(features, known, labels)
+    return torch.tensor(most_informative(points, noises, weights, covariance, count))
 
 
-def _spread(units: Tensor) -> float:
-    """The variance of a few rows that lie far apart. That of all would be a common class's own."""
-    nearest, landmarks = units @ F.normalize(units.mean(0), dim=0), []
+def _landmarks(units: Tensor) -> Tensor:
+    """A few rows that lie far apart. The mean and spread of all would be a common class's own."""
+    nearest, found = units @ F.normalize(units.mean(0), dim=0), []
     for _ in range(LANDMARKS):
-        landmarks.append(units[nearest.argmin()])
-        nearest = nearest.maximum(units @ landmarks[-1])
-    return max(torch.stack(landmarks).var(0, correction=0).sum().item(), 1e-6)
+        found.append(units[nearest.argmin()])
+        nearest = nearest.maximum(units @ found[-1])
+    return torch.stack(found)
 
 
 def _doubt(features: Tensor, known: Tensor, labels: Tensor) -> Tensor:
@@ -132,20 +147,28 @@ def _doubt(features: Tensor, known: Tensor, labels: Tensor) -> Tensor:
     if len(present) < 2:
         return torch.ones(len(features))
     chances, _ = Classifier([], *fit_calibrated(known, labels, False)).best_two(features)
-    return (1 + chances.diff()[:, 0]).pow(DOUBT_POWER) + LEAST_DOUBT
+    return 1 + LEAST_DOUBT - (chances[:, 0] - chances[:, 1])
 
 
-def _cover(kernel: Tensor, weights: Tensor, covered: Tensor, count: int) -> list[int]:
-    """Each pick adds the most weighted similarity to the images that is not yet `covered`.
-
-    A gain can only fall, so only the greatest stale ones are computed again.
+def most_informative(
+    points: Tensor, noises: Tensor, weights: Tensor, covariance: Tensor, count: int
+) -> list[int]:
+    """With the model's covariance S, and M = Σ weight · x xᵀ, a label for x lowers the weighted
+    variance by xᵀSMSx / (xᵀSx + noise). It changes S by rank one, so a pick costs one pass.
     """
-    gains, picks = torch.full_like(weights, torch.inf), list[int]()
-    for left in range(len(weights), max(len(weights) - count, 0), -1):
-        fresh = torch.zeros_like(gains, dtype=torch.bool)
-        while not fresh[best := int(gains.argmax())]:
-            stale = gains.topk(min(REFRESHED, left)).indices
-            gains[stale], fresh[stale] = (kernel[stale] - covered).relu_() @ weights, True
-        picks.append(best)
-        gains[best], covered = -1, covered.maximum(kernel[best])
+    moment = (points.T @ (points * weights[:, None])).double()
+    gains, variances = (
+        (points @ matrix.float()).mul_(points).sum(1)
+        for matrix in (covariance @ moment @ covariance, covariance)
+    )
+    variances += noises
+    picks = []
+    for _ in range(min(count, len(points))):
+        picks.append(best := int((gains / variances).argmax()))
+        step = covariance @ points[best].double() / variances[best].sqrt()
+        along, across = torch.stack([step, covariance @ moment @ step]).float() @ points.T
+        gains += along * (along * (step @ moment @ step) - 2 * across)
+        gains[best] = -torch.inf
+        variances -= along.square()
+        covariance = covariance - step.outer(step)
     return picks

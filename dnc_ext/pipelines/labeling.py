@@ -9,7 +9,7 @@ from dnc_ext.data import load_images
 from dnc_ext.data.cells import table_of
 from dnc_ext.errors import DncWarning, counted
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.checking import Sample, check_features
+from dnc_ext.inference.checking import checked, few_of
 from dnc_ext.inference.suggestion import suggestions
 from dnc_ext.pipelines.applying import embedded, skipped
 from dnc_ext.pipelines.outputs import Outputs
@@ -58,15 +58,17 @@ def run_checking(job: Check) -> dict[str, Any]:
     """Writes the page too, if the job names one."""
     outputs, folder = Outputs(job), job.support or job.images
     assert folder
-    labeled = [load_support(folder, **job.labeling)]
+    given = [load_support(folder, **job.labeling)]
     if job.test and job.test.is_file():
-        labeled.append(load_labeled(job.images or folder, **job.labeling | {"labels": job.test}))
+        given.append(load_labeled(job.images or folder, **job.labeling | {"labels": job.test}))
     elif job.test:
-        labeled.append(load_labeled(job.test, **job.given(Bands)))
+        given.append(load_labeled(job.test, **job.given(Bands)))
+    elif job.images and job.has_labels:
+        given.append(few_of(load_images(job.images, **job.given(Bands))))
     model = ready_model(job)
-    log.info(f"Checking a classifier of {counted(len(labeled[0]), 'label')}")
-    sets = embedded(job, model, *labeled)
-    found = asdict(check_features(*(Sample.of(each.images, each.features) for each in sets)))
+    log.info(f"Checking a classifier of {counted(len(given[0]), 'label')}")
+    sets = embedded(job, model, *given)
+    found = asdict(checked(*sets, is_test=bool(job.test)))
     if job.out:
         from dnc_ext.report import check_page  # slow to import
 

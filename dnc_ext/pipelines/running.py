@@ -90,7 +90,7 @@ def checks(images: ImageSet, **features: Tensor) -> dict[str, Any] | None:
     rows = [positions[name] for name in few.names]
     try:
         return {
-            model: asdict(check_features(Sample.of(few, each[rows].cpu()), chosen=False))
+            model: asdict(check_features(Sample.of(few, each[rows].cpu()), random=True))
             for model, each in features.items()
         }
     except InputError as error:  # features that have collapsed are all copies of one

@@ -102,7 +102,9 @@ class Suggest(Supported):
 class Check(Supported):
     suffixes = (".html",)
 
-    images: Path | None = argument("Class folders, or the images of --labels.", None)
+    images: Path | None = argument(
+        "Class folders; or with --labels or --support, all the images.", None
+    )
     test: Path | None = flag(
         None, "Other labels to test on: class folders, or a table of IMAGES.", metavar="PATH"
     )

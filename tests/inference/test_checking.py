@@ -13,6 +13,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.inference import advice
 from dnc_ext.inference.checking import Sample, check_features
 from dnc_ext.inference.rates import class_rates, overall_rates, wilson
+from dnc_ext.inference.suggestion import choose
 from tests.inference.clusters import clusters
 
 
@@ -66,6 +67,19 @@ def test_rare_classes_and_a_wrong_label():
     assert "d has 1 label, which cannot be tested: add more." in found.advice
     with pytest.raises(InputError, match="each class has one label"):
         check_features(sample(*clusters([1, 1])))
+
+
+def test_the_verdict_knows_of_chosen_labels():
+    features, labels = clusters([150] * 4, noise=1.5, width=8)
+    rows = torch.randperm(600)[:30]
+    fair = check_features(sample(features[rows], labels[rows]), unlabeled=features)
+    assert (fair.confidence, "harder" in fair.verdict) == (None, False)
+    rows = choose(features, 10, features[:0], labels[:0])
+    rows = torch.cat([rows, choose(features, 20, features[rows], labels[rows])]).unique()
+    chosen = check_features(sample(features[rows], labels[rows]), unlabeled=features)
+    assert f"as chosen ones are. On those it is {chosen.confidence:.0f}% sure" in chosen.verdict
+    unknown = check_features(sample(torch.randn(20, 8), labels[::30]))
+    assert "if these labels are a random sample" in unknown.verdict
 
 
 def test_copies_do_not_flatter():

@@ -1,30 +1,49 @@
 import pytest
 import torch
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import DotProduct
 from torch import nn
 
 from dnc_ext import suggest
 from dnc_ext.errors import InputError
 from dnc_ext.inference import suggestion
 from dnc_ext.inference.similarity import first_copies
-from dnc_ext.inference.suggestion import choose
+from dnc_ext.inference.suggestion import choose, most_informative
 from tests.inference.clusters import clusters
 
 
-@pytest.mark.parametrize("candidates", [6000, 150])
-def test_a_first_round_reaches_the_rare_classes(monkeypatch, candidates):
-    monkeypatch.setattr(suggestion, "MAX_CANDIDATES", candidates)
+@pytest.mark.parametrize("sample", [2000, 150])
+def test_a_first_round_reaches_the_rare_classes(monkeypatch, sample):
+    monkeypatch.setattr(suggestion, "CROWD_SAMPLE", sample)
     features, labels = clusters([2000, 20, 20, 10, 10])
     picks = choose(features, 8, features[:0], labels[:0])
     assert labels[picks].unique().tolist() == [0, 1, 2, 3, 4]
     assert choose(features, 3, features[:0], labels[:0]).tolist() == picks[:3].tolist()
 
 
-def test_a_later_round_takes_the_doubtful_and_the_unseen():
-    known, labels = clusters([3, 3])
-    sure, kinds = clusters([100, 100, 20])
-    between = (sure[:20] + sure[100:120]) / 2
-    picks = choose(torch.cat([sure, between]), 2, known, labels)
-    assert sorted(torch.cat([kinds, torch.full((20,), 3)])[picks].tolist()) == [2, 3]
+@pytest.mark.parametrize(("names", "order"), [([0, 1, 1], [0, 1]), ([0, 0, 1], [1, 0])])
+def test_a_later_round_takes_the_doubtful_first_and_then_the_other_unseen(names, order):
+    """Each new group lies between two labeled points, of the same class or not."""
+    a, b, c, *new = torch.eye(5)
+    groups = torch.stack([a + b + new[0], b + c + new[1], a, b, c]).repeat_interleave(20, 0)
+    features = groups + 0.02 * torch.randn(100, 5)
+    picks = choose(features, 2, torch.stack([a, b, c]), torch.tensor(names))
+    assert (picks // 20).tolist() == order
+
+
+def test_each_pick_lowers_the_variance_most():
+    """Against refitting scikit-learn's Gaussian process for every candidate."""
+    points, noises, weights = torch.randn(12, 3), 0.2 + torch.rand(12), torch.rand(12)
+
+    def variance(rows):
+        process = GaussianProcessRegressor(DotProduct(0, "fixed"), alpha=noises[rows].numpy())
+        _, deviations = process.fit(points[rows], [0] * len(rows)).predict(points, return_std=True)
+        return deviations**2 @ weights.numpy()
+
+    expected = []
+    for _ in range(4):
+        expected += [min({*range(12)} - {*expected}, key=lambda row: variance([*expected, row]))]
+    assert most_informative(points, noises, weights, torch.eye(3).double(), 4) == expected
 
 
 def test_no_blank_copy_or_labeled_image_is_suggested():
