@@ -17,6 +17,7 @@ lint: .venv/installed
 	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
 bench: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m pytest bench/ --benchmark-only
 
 # Installs nothing, since it must work offline: it takes .venv if there is one, else PYTHON.

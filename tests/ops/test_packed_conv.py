@@ -233,6 +233,17 @@ def test_a_sample_is_exact_if_it_can_hold_every_image_with_a_gradient(loud):
     assert filter_gradient(*sample(x, grad, 4))[0].isnan().all()
 
 
+def test_a_large_input_is_saved_narrow_only_for_an_estimate():
+    x, weight = torch.randn(5, 16, 230, 230), torch.randn(16, 16, 9)
+    atoms, grads = torch.randn(9, 3, 3, requires_grad=True), []
+    for count, dtype in (0, torch.float32), (4, torch.bfloat16):
+        layer = layer_for(x, weight, "float32", sample=count)
+        y, _ = packed_conv(x, weight, atoms, None, None, None, layer)
+        assert y.grad_fn.saved_tensors[1].dtype == dtype
+        grads += torch.autograd.grad(y[:2].square().sum(), atoms)
+    assert_near(*grads, 1e-3)
+
+
 def test_any_change_moves_the_fingerprint():
     values = torch.randn(70_003)
     changed = [values, -values, values.roll(1), values.roll(32), values.roll(1 << 15)]

@@ -12,6 +12,8 @@ from dnc_ext.ops.packed import operators
 from dnc_ext.ops.packed.filters import FilterCache, Key
 from dnc_ext.ops.packed.form import Form
 
+MOST_WIDE_BYTES = 2**24  # of an input that is saved for an estimate; a larger one as bfloat16
+
 
 class Layer(NamedTuple):
     """What `packed_conv` needs beside tensors."""
@@ -71,6 +73,8 @@ class _PackedConv(torch.autograd.Function):
         ctx.layer, ctx.shape = layer, x.shape
         ctx.key = None if trains else layer.cache.key(weight, atoms)
         y, trace = _forward(layer, ctx.key, traced, *inputs)
+        if needs.atoms and layer.sample and x.nbytes > MOST_WIDE_BYTES:
+            x = x.bfloat16()
         saved = atoms, x if trains else None, weight, trace if traced else None
         ctx.save_for_backward(*saved, norm_weight, variance)
         ctx.set_materialize_grads(False)
@@ -83,7 +87,8 @@ class _PackedConv(torch.autograd.Function):
         grad_y, grad_twin = grads if grads[0] is not None else reversed(grads)
         if grad_y is None:
             return (None,) * len(needs)
-        saved = atoms, x, weight, trace, norm_weight, _ = ctx.saved_tensors
+        atoms, x, weight, trace, norm_weight, variance = ctx.saved_tensors
+        saved = atoms, None if x is None else x.float(), weight, trace, norm_weight, variance
         epilogue = needs.bias or not (grad_twin is trace is norm_weight is None)
         wanted = needs.x, needs.atoms, needs.residual and epilogue, epilogue, epilogue
         filters = layer.cache.get(weight, atoms, form, True, ctx.key) if needs.x else None
