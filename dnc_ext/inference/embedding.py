@@ -39,7 +39,7 @@ def embed(
         images: An image set, a Dataset, a DataLoader or a list of paths.
         size: The input's side. By default, the one that the model was adapted or pretrained at.
         batch_size: By default, what suits the model's device.
-        precision: "float32", "bfloat16", or "auto" for the faster of them here.
+        precision: "float32", "bfloat16", or "auto" for the device's fastest products.
         progress: Whether to show a bar.
 
     Returns:

@@ -166,7 +166,7 @@ class Adapted(Sized, Backbone, OnDevice):
 
 
 class Embedding(Bands, Adapted):
-    precision: str = flag("float32", "float32, bfloat16, or auto for the faster.", PRECISION)
+    precision: str = flag("float32", "float32, bfloat16, or auto for the fastest.", PRECISION)
 
 
 class Pretrained(Backbone):

@@ -19,6 +19,7 @@ from dnc_ext.errors import DncError, InputError
 from dnc_ext.models import input_spec_of
 from dnc_ext.ops import native
 from dnc_ext.ops.augment import augment_reference, normalising_affine
+from dnc_ext.ops.precision import resolve_precision
 from dnc_ext.recipes import RECIPES, byol, conform, needs_source
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.anchors import Anchors
@@ -337,6 +338,22 @@ def test_notes_are_logged(images, caplog):
 
 def test_a_compiled_model_trains_as_the_plain_one(images):
     assert run(torch.compile(small_model()), images) == run(small_model(), images)
+
+
+@pytest.mark.parametrize("traced", [True, False])
+@pytest.mark.parametrize("precision", ["auto", "bfloat16"])
+def test_a_narrow_precision_trains_as_float32_does(images, precision, traced):
+    trainings = []
+    for name in precision, "float32":
+        torch.manual_seed(0)
+        model = small_model()
+        if not traced:
+            model.register_forward_hook(lambda *_: None)
+        trainings.append(run(model, images.split(24)[0], steps=2, far=0, precision=name))
+    ours, exact = trainings
+    expected = resolve_precision(precision, torch.device("cpu"))
+    assert ours.precision == ("float32" if expected == "int16" and not traced else expected)
+    assert ours.losses == pytest.approx(exact.losses, rel=0.05)
 
 
 def test_modes_record_and_progress(images, monkeypatch, capsys):
