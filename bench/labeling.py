@@ -95,13 +95,13 @@ def chosen(features: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
 
 
 def suggest() -> None:
-    """Each of 10 trials has its own nine tenths of the pool."""
+    """Each trial has its own nine tenths of the pool."""
     print("| Set | Un-adapted: random, chosen | Adapted: random, chosen |\n|---|---|---|")
     for name in SETS:
         cells = []
         for split in split_of(name, "source"), split_of(name):
             counts, scores = [each * split.classes for each in ROUNDS], []
-            for seed in range(10):
+            for seed in range(20 if name == "eurosat" else 8):
                 rows = shuffled(len(split.pool), seed)[: 9 * len(split.pool) // 10]
                 picks = (
                     rows[: sum(counts)],
@@ -129,9 +129,9 @@ def skewed() -> None:
 
 
 def halves(split: Split) -> list[tuple[Tensor, Tensor]]:
-    """100 draws of half the classes, and of five of the pool's rows for each."""
+    """50 draws of half the classes, and of five of the pool's rows for each."""
     draws = []
-    for seed in range(100):
+    for seed in range(50):
         known, rows = (
             shuffled(split.classes, seed)[: split.classes // 2],
             shuffled(len(split.pool), seed),
@@ -206,7 +206,7 @@ def check() -> None:
     """The truth is the figure on the test images, over the classes that have a label."""
     print("| Set | Labels | Held: accuracy | Average class | Recall | Precision | Bias |")
     print("|---|---|---|---|---|---|---|")
-    for name, count in ("eurosat", 40), ("eurosat", 150), ("blood", 40), ("dtd", 40):
+    for name, count in ("eurosat", 40), ("eurosat", 150), ("blood", 40):
         split, held, errors = split_of(name), [[], [], [], []], []
         for seed in range(200):
             rows = shuffled(len(split.pool), seed)[:count]

@@ -25,7 +25,7 @@ from dnc_ext.settings.everyday import SUGGESTIONS
 NOISE, INTERCEPT = 0.2, 0.5  # a label's variance, and a constant feature
 CROWD, CROWD_POWER = 4, 0.3  # images crowd each other by exp(−CROWD · distance²)
 LEAST_DOUBT = 0.05  # a classifier may be sure of a class that it never saw
-DIRECTIONS, LANDMARKS, SAMPLE, CROWD_SAMPLE = 128, 32, 16_000, 2000
+DIRECTIONS, LANDMARKS, SAMPLE, CROWD_SAMPLE = 64, 32, 16_000, 2000
 
 
 @dataclass(frozen=True)
@@ -108,25 +108,33 @@ def choose(features: Tensor, count: int, known: Tensor, labels: Tensor) -> Tenso
     def scaled(rows: Tensor) -> Tensor:
         return F.normalize(rows).sub_(centre).div_(scale)
 
-    # An image among many like it counts less, which gives a rare class its turn.
     others = scaled(features[drawn[:CROWD_SAMPLE]])
-    gaps = (torch.cdist(scaled(rows), others) for rows in features.split(ROWS))
-    crowds = 1 + torch.cat([each.square_().mul_(-CROWD).exp_().sum(1) for each in gaps])
-    crowds[drawn[:CROWD_SAMPLE]] -= 1  # each counts itself once
-    weights = crowds.clamp(min=1) ** -CROWD_POWER
-    sample = scaled(features[drawn]).mul_(weights[drawn, None].sqrt())
+
+    def alike(rows: Tensor) -> Tensor:
+        return torch.cdist(rows, others).square_().mul_(-CROWD).exp_()
+
+    def weight(near: Tensor) -> Tensor:
+        """An image among many like it counts less, which gives a rare class its turn."""
+        return (1 + near.sum(1) - near.amax(1)) ** -CROWD_POWER  # the nearest may be itself
+
+    parts = map(scaled, features[drawn].split(ROWS))
+    sample = torch.cat([rows * weight(alike(rows)).sqrt()[:, None] for rows in parts])
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        *_, basis = torch.svd_lowrank(sample, min(DIRECTIONS, *sample.shape))
+        *_, basis = torch.svd_lowrank(sample, min(DIRECTIONS, *sample.shape), niter=4)
 
-    def reduced(rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Along the main directions, and each one's noise, which takes in what is left."""
-        points = (rows := scaled(rows)) @ basis
-        left = rows.square().sum(1) - points.square().sum(1)
-        return F.pad(points, (0, 1), value=INTERCEPT), NOISE + left.clamp(min=0)
+    def reduced(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Along the main directions; a noise that takes in what is left; and the weight."""
+        points, near = (rows := scaled(rows)) @ basis, alike(rows)
+        left, close = rows.square().sum(1) - points.square().sum(1), near.square()
+        # Halfway to its close neighbours, lest an image be picked for what is peculiar to it.
+        own = 1 - close.amax(1, keepdim=True)
+        local = (close @ (others @ basis) + own * points) / (close.sum(1, keepdim=True) + own)
+        points = F.pad((points + local) / 2, (0, 1), value=INTERCEPT)
+        return points, NOISE + left.clamp(min=0), weight(near)
 
-    points, noises = map(torch.cat, zip(*map(reduced, features.split(ROWS)), strict=True))
-    seen, noise = (each.double() for each in reduced(known))
+    points, noises, weights = map(torch.cat, zip(*map(reduced, features.split(ROWS)), strict=True))
+    seen, noise, _ = (each.double() for each in reduced(known))
     covariance = (torch.eye(points.shape[1]) + seen.T @ (seen / noise[:, None])).inverse()
     weights *= _doubt(features, known, labels)
     return torch.tensor(most_informative(points, noises, weights, covariance, count))
