@@ -15,7 +15,7 @@ from dnc_ext.errors import DncWarning, InputError, listed
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import require_finite
 from dnc_ext.inference.prediction import fit_linear
-from dnc_ext.models import unwrapped
+from dnc_ext.models import evaluating, unwrapped
 from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
@@ -34,12 +34,13 @@ WARM_UP_STEPS, DECAY_SHARE = 10, 0.6
 EPOCHS, LEAST_STEPS, MOST_STEPS = 30, 60, 3000
 HELD_SHARE, ENOUGH_HELD = 0.2, 150  # past so many, a label does more good in the training
 FEW_HELD = 30
+TURNED_IMAGES, TURNED_LIKENESS = 400, 0.93
 
 
 class Finetune(Recipe):
     """A cosine classifier that starts at the class centroids, on batches of balanced classes."""
 
-    augmentation = Augmentation(min_crop=0.6, jitter=0.1)
+    augmentation = Augmentation(min_crop=0.7, jitter=0.1)
     title = "Fine-tuning"
 
     def __init__(self, student: Student, settings: Settings, labels: Tensor, held: Tensor) -> None:
@@ -118,7 +119,7 @@ def finetune(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     flip: bool = True,
-    rotate: bool = False,
+    rotate: bool | None = None,
     min_crop: float | None = None,
     precision: str = "auto",
     checkpoint: StrPath | None = None,
@@ -133,7 +134,8 @@ def finetune(
         images: Labeled, and best some hundreds. Blank ones and copies are left out.
         held_out: The share of each class that only judges. By default a fifth, or about 150 images.
         steps: By default 30 epochs, within 60 to 3,000 steps.
-        size, seed, batch_size, learning_rate, flip, rotate, min_crop: As in `conform`.
+        rotate: By default, with `flip`, if turned images resemble their class as upright ones do.
+        size, seed, batch_size, learning_rate, flip, min_crop: As in `conform`.
         precision, checkpoint, progress, on_step: Likewise.
 
     Returns:
@@ -154,28 +156,42 @@ def finetune(
     (images := as_image_set(images)).require_labels()
     spec, progress = images.input_spec(model, size, widen=True), distributed.leads() and progress
     screened = screen(pixels := images.store(spec, progress=progress))
-    labels = _labels(images, screened)
+    labels, notes = _labels(images, screened), screened.notes()
     held = _held(labels, held_out)
     count = int((~held).sum())
     batch_size = min(batch_size or Finetune.batch_size, count)
     min_crop = min_crop or Finetune.augmentation.min_crop
-    settings = Settings(
-        steps=steps or Finetune.default_steps(count, batch_size),
-        batch_size=batch_size,
-        seed=seed,
-        augmentation=replace(Finetune.augmentation, flip=flip, rotate=rotate, min_crop=min_crop),
-        learning_rate=learning_rate,
-        progress=progress,
-    )
     with taking(model, spec):
         student = Student(model, only(pixels, screened.kept), spec, precision)
+        if rotate is None:
+            rotate = flip and turned_likeness(student, labels, ~held) > TURNED_LIKENESS
+            notes += ["The images seem to have no up, so they also trained turned."] * rotate
+        views = replace(Finetune.augmentation, flip=flip, rotate=rotate, min_crop=min_crop)
+        steps = steps or Finetune.default_steps(count, batch_size)
+        settings = Settings(steps, batch_size, seed, views, learning_rate, progress)
         recipe = Finetune(student, settings, labels, held)
         recipe.findings.update(screened.counts())
-        recipe.notes += screened.notes()
+        recipe.notes += notes
         training = train("finetune", recipe, checkpoint=checkpoint, on_step=on_step)
     before, after = training.findings["before"], training.findings["after"]
     names = [images.names[position] for position in torch.tensor(screened.kept)[held].tolist()]
     return Finetuning(before, after, after >= before, names, replace(training, images=count))
+
+
+def turned_likeness(student: Student, labels: Tensor, among: Tensor) -> float:
+    """How much images resemble the others of their class after a quarter turn, as a share of how
+    much they do upright. It is near 1 if the images have no up.
+    """
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    rows = order[among[order]][:TURNED_IMAGES]
+    with evaluating(student.model):
+        passes = (student.images.store[part] for part in rows.split(student.images.pass_size))
+        pairs = [student.outputs(torch.cat([x, x.rot90(1, (1, 2))])).chunk(2) for x in passes]
+    features = torch.stack([torch.cat(side) for side in zip(*pairs, strict=True)]).cpu()
+    upright, turned = F.normalize(features - features[0].mean(0), dim=2)
+    mates = (labels[rows, None] == labels[rows]).fill_diagonal_(False)
+    plain, alike = ((each @ upright.T)[mates].sum().item() for each in (upright, turned))
+    return distributed.shared(alike / plain if plain > 0 else 0.0)
 
 
 def _labels(images: ImageSet, screened: Screened) -> Tensor:

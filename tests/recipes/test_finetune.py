@@ -46,6 +46,16 @@ def test_held_out_images_never_train(digits):
     assert tune(small_model(), dataset(pixels, digits.labels)).training.losses == expected
 
 
+def test_images_train_turned_only_if_they_have_no_up(digits):
+    pixels = digits.pixels(SIZE)
+    anyhow = torch.stack([image.rot90(number) for number, image in enumerate(pixels)])
+    results = [
+        tune(small_model(), dataset(each, digits.labels), steps=1, flip=flip)
+        for each, flip in [(pixels, True), (anyhow, True), (anyhow, False)]
+    ]
+    assert [result.training.rotate for result in results] == [False, True, False]
+
+
 def test_worse_weights_are_not_kept(digits):
     tune(model := small_model(), digits, steps=10)
     before = state(model)
