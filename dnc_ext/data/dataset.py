@@ -28,7 +28,7 @@ class DatasetSource(Source):
     """
 
     def __init__(self, images: Any) -> None:
-        dataset = images.dataset if isinstance(images, data.DataLoader) else images
+        dataset: Any = images.dataset if isinstance(images, data.DataLoader) else images
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         if not indexed or isinstance(dataset, str | data.IterableDataset):
             raise InputError(
@@ -90,8 +90,8 @@ class DatasetSource(Source):
         return image, label
 
 
-def _drawn(loader: data.DataLoader) -> Sequence[int]:
-    """The items that the loader can give, in order: a sampler may hold out a test set."""
+def _drawn(loader: Any) -> Sequence[int]:
+    """The items that a DataLoader can give, in order: a sampler may hold out a test set."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if isinstance(sampler, WHOLE_SAMPLERS):
         return range(len(getattr(sampler, "data_source", loader.dataset)))

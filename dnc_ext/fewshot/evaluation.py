@@ -8,6 +8,7 @@ from dnc_ext.fewshot.episodes import Episodes, large_classes, sample_episodes
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
 from dnc_ext.inference.embedding import embed, require_finite
+from dnc_ext.progress import Progress
 
 GATHERED_VALUES = 2**22  # of the features at a time; all the queries would be 92 MB or more
 # These may be fitted in parts. The probes draw from one random stream, over all the episodes.
@@ -26,7 +27,7 @@ def evaluate(
     seed: int = 0,
     size: int | None = None,
     precision: str = "float32",
-    progress: bool = True,
+    progress: Progress = True,
 ) -> Score:
     """Few-shot accuracy on labeled images.
 

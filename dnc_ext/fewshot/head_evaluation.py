@@ -13,7 +13,7 @@ from dnc_ext.fewshot.heads import Head
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.embedding import embed_maps
 from dnc_ext.models import evaluating
-from dnc_ext.progress import progress_bar
+from dnc_ext.progress import Progress, progress_bar
 
 # Working values in a batch of episodes: enough to fill a GPU; on a CPU, few enough to stay cached.
 GPU_BATCH_VALUES = 2**27
@@ -28,7 +28,7 @@ def evaluate_head(
     *,
     size: int | None = None,
     precision: str = "float32",
-    progress: bool = True,
+    progress: Progress = True,
 ) -> dict[str, Score]:
     """Scores each named set of episodes, on maps that are computed once for all of them."""
     embed = partial(embed_maps, model, images, size=size, precision=precision, progress=progress)
@@ -46,7 +46,7 @@ def score_head(
     episodes: Episodes,
     *,
     mirrored: Tensor | None = None,
-    progress: bool = False,
+    progress: Progress = False,
 ) -> Score:
     """A head's accuracy, in eval mode.
 

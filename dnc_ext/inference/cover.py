@@ -58,8 +58,8 @@ class Cover:
                 file.descriptions, file.scales = ("class", "confidence"), (1, 0.01)
                 file.update_tags(**{"dnc_ext.format": FORMAT, "classes": json.dumps(self.classes)})
                 file.update_tags(1, **{f"CLASS_{i}": name for i, name in enumerate(self.classes)})
-                blocks = (math.ceil(side / BLOCK) for side in source.shape)
-                for part in scene.windows(*blocks, most=WRITTEN_BLOCKS):
+                down, across = (math.ceil(side / BLOCK) for side in source.shape)
+                for part in scene.windows(down, across, WRITTEN_BLOCKS):
                     rows, columns = (
                         slice(BLOCK * span.start, min(BLOCK * span.stop, side))
                         for span, side in zip(part, source.shape, strict=True)

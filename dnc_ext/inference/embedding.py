@@ -30,7 +30,7 @@ def embed(
     size: int | None = None,
     batch_size: int | None = None,
     precision: str = "float32",
-    progress: bool = True,
+    progress: Progress = True,
 ) -> Tensor:
     """Each image's features, in eval mode and without augmentation.
 
@@ -65,7 +65,7 @@ def embed_maps(
     size: int | None = None,
     mirror: bool = False,
     precision: str = "float32",
-    progress: bool = True,
+    progress: Progress = True,
 ) -> Tensor:
     """As `embed`, but the maps (N, d, h, w) before the pooling.
 

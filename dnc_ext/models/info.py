@@ -84,9 +84,8 @@ def _noted(model: nn.Module) -> dict[str, Any]:
     # A model that version 0.1 pickled has an attribute for each field.
     old = {key.removeprefix("_dnc_"): own[key] for key in own if key.startswith("_dnc_")}
     if values := old.pop("preprocessing", None):
-        old["input_spec"] = vars(
-            InputSpec(*values, scale="image" if old.get("origin") else "fitted")
-        )
+        spec = replace(InputSpec(*values), scale="image" if old.get("origin") else "fitted")
+        old["input_spec"] = vars(spec)
     return old
 
 

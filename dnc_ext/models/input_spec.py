@@ -113,7 +113,8 @@ class InputSpec:
 
         return cls(
             int(stored["size"]),
-            *(items(key, float) for key in ("mean", "std")),
+            mean=items("mean", float),
+            std=items("std", float),
             bands=items("bands", int),
             visible=items("visible", int),
             range=items("range", lambda span: (float(span[0]), float(span[1]))),

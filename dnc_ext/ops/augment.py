@@ -45,8 +45,9 @@ def _kernel(
     pixels: Tensor, index: Tensor, draws: Tensor, affine: Tensor, dtype: torch.dtype
 ) -> Tensor:
     views = _empty_views(pixels, index, draws, affine, dtype)
-    images = {"pixels": pixels.contiguous().view(torch.uint8), "deep": pixels.dtype == torch.int16}
-    native.launch("augment", **images, index=index, draws=draws, affine=affine, views=views)
+    tensors = {"index": index, "draws": draws, "affine": affine, "views": views}
+    raw = pixels.contiguous().view(torch.uint8)
+    native.launch("augment", pixels=raw, deep=pixels.dtype == torch.int16, **tensors)
     return views
 
 

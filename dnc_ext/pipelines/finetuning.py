@@ -30,7 +30,8 @@ def run_finetuning(job: Finetune) -> dict[str, Any] | None:
             f"Fine-tuning {trainable:,} values on {len(images):,} images of "
             f"{len(images.classes)} classes, on {device}"
         )
-        options = job.given(Stepping) | {"held_out": job.held_out, "seed": job.seed}
+        options = job.given(Stepping)
+        options.update(held_out=job.held_out, seed=job.seed)
         with dropping_if_empty(job.checkpoint), reusing_memory():
             outcome = finetune(model, images, checkpoint=job.checkpoint, **options)
         if not distributed.leads():

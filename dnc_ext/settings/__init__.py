@@ -31,7 +31,9 @@ class Rule(NamedTuple):
 
 def between(least: int, most: float = math.inf) -> Rule:
     span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
-    return Rule(f"a whole number {span}", lambda n: isinstance(n, Integral) and least <= n <= most)
+    return Rule(
+        f"a whole number {span}", lambda n: isinstance(n, Integral) and least <= int(n) <= most
+    )
 
 
 def one_of(*names: str) -> Rule:

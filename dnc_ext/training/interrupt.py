@@ -4,8 +4,9 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-USUAL = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def deferring_signals(wanted: bool) -> Iterator[set[int]]:
 
     def note(number: int, _: object) -> None:
         caught.add(number)
-        signal.signal(number, USUAL[signal.Signals(number)])
+        signal.signal(number, USUAL[number])
 
     for number in ours:
         signal.signal(number, note)

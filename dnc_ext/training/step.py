@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dnc_ext import devices, distributed
 from dnc_ext.adapt.bands import keep_visible
@@ -22,7 +22,7 @@ class Step:
         self.recipe, self.student, self.settings = recipe, recipe.student, recipe.settings
         # What an update writes to, apart from the optimiser's state.
         self.changing = changing(self.student.model, "model") | changing(recipe.heads, "heads")
-        self.parameters = [tensor for tensor in self.changing.values() if tensor.requires_grad]
+        self.parameters = [t for t in self.changing.values() if isinstance(t, nn.Parameter)]
         if self.peak_rate > torch.finfo(torch.float32).max:
             raise InputError(f"the learning rate {self.peak_rate} is past the range of float32")
         self.rate = torch.zeros((), device=self.student.device)

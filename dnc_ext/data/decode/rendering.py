@@ -39,7 +39,7 @@ def render(raster: Raster, spec: InputSpec, crop: Crop) -> tuple[np.ndarray, flo
         if band == samples.shape[2]:  # the blue of two bands
             return np.zeros((spec.size,) * 2, np.uint8)
         levels = _levels(samples[..., band], span, white, raster.nodata if raster.deep else None)
-        known = levels.size - np.count_nonzero(np.isnan(levels))
+        known = levels.size - int(np.count_nonzero(np.isnan(levels)))
         outside.append(np.count_nonzero((levels < -1) | (levels > white + 1)) / max(known, 1))
         levels = _composed(np.nan_to_num(levels, copy=False), raster, white)
         return shaped(Image.fromarray(levels.astype(np.float32 if spec.range else np.uint8)))
@@ -63,7 +63,7 @@ def bands_of(raster: Raster, spec: InputSpec) -> np.ndarray:
             samples = _on_white(samples).convert("L" if spec.channels == 1 else "RGB")
         elif samples.mode not in ("RGB", "RGBA", "CMYK"):
             samples = samples.convert("RGB")
-        samples = np.atleast_3d(samples)
+        samples = np.atleast_3d(np.asarray(samples))
     count = samples.shape[2]
     if spec.bands:
         if max(spec.bands) > count:

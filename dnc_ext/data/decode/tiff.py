@@ -61,7 +61,8 @@ def is_mask(alpha: np.ndarray, georeferenced: bool) -> bool:
     clear or opaque, and in a map wholly so.
     """
     opaque = alpha == (1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max)
-    return np.count_nonzero(opaque) >= np.count_nonzero(alpha) * (0.95 if georeferenced else 0.5)
+    share = 0.95 if georeferenced else 0.5
+    return bool(np.count_nonzero(opaque) >= share * np.count_nonzero(alpha))
 
 
 def require_mask(samples: np.ndarray, georeferenced: bool) -> None:

@@ -20,7 +20,7 @@ from dnc_ext.inference.export.onnx_file import input_of, onnx_file
 from dnc_ext.inference.export.runtime import Verification, quantized, require_runtime, verified
 from dnc_ext.inference.export.timm_folder import timm_folder
 from dnc_ext.inference.prediction import learn
-from dnc_ext.progress import counting
+from dnc_ext.progress import Progress, counting
 
 MOST_VERIFIED, MOST_CALIBRATED = 1000, 256
 BATCH_PIXELS = 32 * 64 * 64
@@ -35,7 +35,7 @@ def export(
     size: int | None = None,
     int8: bool = False,
     verify: Images | None = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> dict[str, Verification]:
     """Writes a merged copy of `model` for use without dnc_ext. `model` stays as it is.
 
@@ -71,7 +71,7 @@ def converted(
     size: int | None = None,
     int8: bool = False,
     verify: Images | None = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> tuple[Callable[[], None], dict[str, Verification]]:
     """Does the long work of `export`. Returns the call that writes, and what `export` returns."""
     as_onnx = path.suffix.lower() == ".onnx"

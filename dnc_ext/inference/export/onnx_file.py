@@ -31,7 +31,8 @@ def input_of(pixels: Tensor, spec: models.InputSpec) -> Tensor:
     """What the file takes for decoded images (N, size, size, C)."""
     values = pixels / torch.iinfo(pixels.dtype).max
     if spec.format > 1:
-        values = torch.lerp(*torch.tensor(spec.file_range).T, values)
+        black, white = torch.tensor(spec.file_range).T
+        values = black.lerp(white, values)
     return values.permute(0, 3, 1, 2).contiguous()
 
 
@@ -42,10 +43,8 @@ class _Deployed(nn.Module):
         super().__init__()
         self.model, self.classifier = model, classifier
         spec = models.input_spec_of(model)
-        self.raw, (self.scale, self.shift) = (
-            spec.format > 1,
-            spec.affine()[:, :, None, None].unbind(),
-        )
+        self.raw = spec.format > 1
+        self.scale, self.shift = spec.affine()[:, :, None, None].unbind()
         self.black, self.white = torch.tensor(spec.file_range).T[:, :, None, None].contiguous()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -64,14 +63,13 @@ def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= MAX_BYTES:
         raise InputError("the model's weights are past the 2 GiB that one ONNX file can hold")
     size = (spec := models.input_spec_of(model)).size
+    example = torch.zeros(2, spec.channels, size, size)  # a batch of one would be taken as fixed
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # of torch's own calls
             program = torch.onnx.export(
                 _Deployed(model, classifier).eval(),
-                (
-                    torch.zeros(2, spec.channels, size, size),
-                ),  # a batch of one would be taken as fixed
+                (example,),
                 input_names=["images"],
                 output_names=["probabilities", "features"] if classifier else ["features"],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),

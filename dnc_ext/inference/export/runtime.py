@@ -75,7 +75,7 @@ def verified(
     file: bytes, batches: Iterable[Tensor], features: Tensor, classifier: Classifier | None
 ) -> Verification:
     """`features` (N, d) are ours, of the images in `batches`."""
-    runtime, outputs, seconds = require_runtime(), [], []
+    runtime, outputs, seconds = require_runtime(), list[list[np.ndarray]](), []
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
@@ -86,7 +86,7 @@ def verified(
         outputs.append(session.run(None, {"images": batch.numpy()}))
         seconds.append((time.perf_counter() - started) / len(batch))
     found = [torch.from_numpy(np.concatenate(parts)) for parts in zip(*outputs, strict=True)]
-    same = classifier and found[0].argmax(1) == classifier.best(features)[1]
+    same = found[0].argmax(1) == classifier.best(features)[1] if classifier else None
     return Verification(
         images=len(features),
         bytes=len(file),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.grad import conv2d_weight
 
 from dnc_ext.ops.norm import Norm
 from dnc_ext.ops.packed import operators
@@ -45,7 +46,8 @@ def packed_conv(
 def _forward(layer: Layer, key: Key | None, traced: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
     filters = layer.cache.get(inputs[1], inputs[2], layer.form, False, key)
     activation = operators.ACTIVATIONS.index(layer.activation)
-    return operators.forward(layer.form, traced, activation, *inputs, filters)
+    arguments: tuple[Any, ...] = *inputs, filters
+    return operators.forward(layer.form, traced, activation, *arguments)
 
 
 class _Needs(NamedTuple):
@@ -101,6 +103,6 @@ class _PackedConv(torch.autograd.Function):
             found["norm_weight"], found["norm_bias"], found["bias"] = found["channels"].unbind()
         if needs.weight:
             shape, steps = (*weight.shape[:2], *form[:2]), (form[2:4], form[4:6], form[6:8])
-            grad_weight = torch.nn.grad.conv2d_weight(x, shape, found["sum"], *steps)
+            grad_weight = conv2d_weight(x, shape, found["sum"], *steps)
             found["weight"] = grad_weight.reshape(weight.shape)
         return tuple(found[name] if need else None for name, need in needs._asdict().items())
