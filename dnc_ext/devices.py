@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from dnc_ext.errors import DncWarning, InputError
+from dnc_ext.errors import InputError, warn
 
 
 def choose_device(name: str) -> torch.device:
@@ -32,7 +32,7 @@ def choose_device(name: str) -> torch.device:
     if reason := _unsupported(device := torch.device(chosen)):
         if name != "auto":
             raise InputError(f"cannot use {device}: {reason}")
-        warnings.warn(f"using the CPU: {reason}", DncWarning, stacklevel=2)
+        warn(f"using the CPU: {reason}")
         return torch.device("cpu")
     return device
 

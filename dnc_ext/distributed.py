@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dnc_ext.errors import DncError, InputError, first_line
+from dnc_ext.errors import DncError, InputError, failing_as
 
 Value = TypeVar("Value")
 
@@ -45,10 +45,8 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         if index >= (count := torch.cuda.device_count()):
             raise InputError(f"this process needs GPU {index}, but torch finds {count} here")
         torch.cuda.set_device(device := torch.device("cuda", index))
-    try:
+    with failing_as("cannot join the other processes", ValueError, dist.DistError, kind=DncError):
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    except (ValueError, dist.DistError) as error:
-        raise DncError(f"cannot join the other processes: {first_line(error)}") from error
     try:
         yield device
     finally:

@@ -1,5 +1,11 @@
 """The errors and the warning that are addressed to users."""
 
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from inspect import currentframe
+from traceback import walk_stack
+
 
 class DncError(Exception):
     """A failure whose message names the cause. The command prints it without a traceback."""
@@ -31,6 +37,31 @@ class BuildError(DncError, RuntimeError):
 
 class DncWarning(UserWarning):
     """Work goes on, but more slowly or less exactly than was asked."""
+
+
+def warn(message: str) -> None:
+    """A `DncWarning`, at the line where the user's program entered this package."""
+    modules = [frame.f_globals.get("__package__") for frame, _ in walk_stack(currentframe())]
+    ours = [depth for depth, name in enumerate(modules) if str(name).split(".")[0] == __package__]
+    warnings.warn(message, DncWarning, stacklevel=ours[-1] + 2)
+
+
+@contextmanager
+def failing_as(
+    what: str, *causes: type[Exception], remedy: str = "", kind: type[DncError] = InputError
+) -> Iterator[None]:
+    """Makes another library's error one line of ours: "what: its cause; remedy"."""
+    try:
+        yield
+    except DncError:
+        raise
+    except causes as error:
+        raise kind(f"{what}: {first_line(error)}{remedy and '; '}{remedy}") from error
+
+
+def require_one_of(what: str, name: object, known: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in known:
+        raise InputError(f"unknown {what} {name!r}; choose from {', '.join(known)}")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """Divide: each spatial convolution's kernel becomes frozen coefficients times a few atoms."""
 
-import warnings
 from collections import Counter, defaultdict
 
 import torch
@@ -10,11 +9,12 @@ from dnc_ext.adapt.dictionary import factorize
 from dnc_ext.adapt.fingerprint import digest, source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
 from dnc_ext.adapt.surgery import replace_modules
-from dnc_ext.errors import DncWarning, InputError
+from dnc_ext.errors import InputError, warn
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
 from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import MAX_ATOMS, check_l1
+from dnc_ext.settings import between
 
 DEFAULT_L1 = 1e-6
 TOLERATED_ERROR = 0.01
@@ -85,10 +85,7 @@ def divide(
 
 
 def check_num_atoms(num_atoms: int) -> None:
-    if num_atoms not in range(1, MAX_ATOMS + 1) or isinstance(num_atoms, float):
-        raise InputError(
-            f"the number of atoms must be a whole number from 1 to {MAX_ATOMS}, not {num_atoms!r}"
-        )
+    between(1, MAX_ATOMS).require("the number of atoms", num_atoms)
 
 
 def kernel_rows(conv: nn.Conv2d) -> Tensor:
@@ -183,9 +180,7 @@ def _warn_if_lossy(reports: tuple[LayerReport, ...]) -> None:
     worst = max(lossy, key=lambda layer: layer.error or 0)
     taps = worst.shape[2] * worst.shape[3]
     remedy = f"use {taps} atoms" if (worst.num_atoms or 0) < taps else "lower l1"
-    warnings.warn(
+    warn(
         f"dividing loses more than {TOLERATED_ERROR:.0%} of {len(lossy)} of the kernels, up to "
-        f"{worst.error:.1%} in '{worst.name}' with {worst.num_atoms} atoms; {remedy} to keep it",
-        DncWarning,
-        stacklevel=3,
+        f"{worst.error:.1%} in '{worst.name}' with {worst.num_atoms} atoms; {remedy} to keep it"
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from dnc_ext.cli.printing import Show, accuracy_table
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, failing_as
 from dnc_ext.settings import research
 from dnc_ext.settings.research import GRIDS
 
@@ -42,10 +42,8 @@ def benchmark(job: research.Benchmark, show: Show) -> None:
     """
     if not (path := Path(job.grid) if Path(job.grid).is_file() else GRIDS.get(job.grid)):
         raise InputError(f"there is no grid file {job.grid}; built in are: {', '.join(GRIDS)}")
-    try:
+    with failing_as(f"cannot read {job.grid} as UTF-8 text", OSError, UnicodeError):
         text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {job.grid} as UTF-8 text: {first_line(error)}") from error
     if job.show:
         return show({"grid": text}, text)
     from dnc_ext.experiments.grid.running import run_grid

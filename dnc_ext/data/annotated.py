@@ -1,13 +1,12 @@
 """Readers of the benchmark's data sets whose labels are in a table."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dnc_ext.data.cells import read_rows
 from dnc_ext.data.folder import image_names
 from dnc_ext.data.listing import Entry, ListedSource
-from dnc_ext.errors import DncWarning, InputError, first_line
+from dnc_ext.errors import InputError, failing_as, warn
 
 CHESTX_CLASSES = (
     *("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration"),
@@ -63,22 +62,17 @@ def cars(root: Path) -> ListedSource:
         for part, table in tables.items()
         for entry in _cars(_file(root, table, f"devkit/{table}"), "fname", root / part)
     )
-    warnings.warn(
-        f"the files in {root} are not named as in car_ims/, so splits are not the published ones",
-        DncWarning,
-        stacklevel=4,
-    )
+    warn(f"the files in {root} are not named as in car_ims/, so splits are not the published ones")
     return source
 
 
 def _cars(table: Path, field: str, folder: Path) -> list[Entry]:
     from scipy.io import loadmat  # slow to import
 
-    try:
+    # The reader has no error type of its own.
+    with failing_as(f"{table.name} is not a table of classes", Exception):
         rows = loadmat(table)["annotations"].ravel()
         labels = {Path(row[field].item()).name: str(int(row["class"].item())) for row in rows}
-    except Exception as error:  # the reader has no error type of its own
-        raise InputError(f"{table.name} is not a table of classes: {first_line(error)}") from error
     return _located(labels, [folder], table)
 
 

@@ -1,13 +1,12 @@
 """The nine data sets of the cross-domain few-shot benchmark."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from dnc_ext.data import annotated, class_trees
 from dnc_ext.data.listing import ListedSource
-from dnc_ext.errors import DncWarning, InputError
+from dnc_ext.errors import InputError, warn
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,9 @@ class Benchmark:
                 f"cannot read {self.title} from {root}: {error}; the folder must hold {self.layout}"
             ) from error
         if len(source.names) != self.images:
-            warnings.warn(
+            warn(
                 f"{root} has {len(source.names):,} images, but the benchmark's {self.title} has "
-                f"{self.images:,}, so splits and accuracies differ from the published ones",
-                DncWarning,
-                stacklevel=3,
+                f"{self.images:,}, so splits and accuracies differ from the published ones"
             )
         return source
 
@@ -100,9 +97,3 @@ BENCHMARKS = {
         "train/n01532829/*.jpg or images/n01532829*.jpg and so on, for the 64 training classes",
     ),
 }
-
-
-def benchmark_named(name: str) -> Benchmark:
-    if str(name).lower() not in BENCHMARKS:
-        raise InputError(f"unknown layout {name!r}; choose from {', '.join(BENCHMARKS)}")
-    return BENCHMARKS[name.lower()]

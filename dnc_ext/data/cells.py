@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import failing_as
 
 # Apostrophes before a formula's first sign count too, so that `from_cell` can undo `to_cell`.
 FORMULA = re.compile(r"'*\s*[-=+@]")
@@ -15,12 +15,12 @@ FORMULA = re.compile(r"'*\s*[-=+@]")
 
 def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     """The line number and the stripped cells of each row that is not blank."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, strict=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise InputError(f"cannot read {path} as UTF-8 CSV: {first_line(error)}") from error
+    with (
+        failing_as(f"cannot read {path} as UTF-8 CSV", OSError, UnicodeError, csv.Error),
+        path.open(encoding="utf-8-sig", newline="") as file,
+    ):
+        reader = csv.reader(file, strict=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     return [(line, row) for line, row in rows if any(row)]
 
 

@@ -2,11 +2,10 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
 
-from dnc_ext.errors import DncWarning
+from dnc_ext.errors import warn
 
 NO_CLASS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-"}
 WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")  # pandas writes 1 so, in a column that has a gap
@@ -35,7 +34,7 @@ def merged(names: Iterable[str], where: str) -> dict[str, str]:
         ):
             remarks.append(f"'{name}' in {where} counts as a class of its own: an image has one")
     for remark in remarks:
-        warnings.warn(remark, DncWarning, stacklevel=2)
+        warn(remark)
     return classes
 
 

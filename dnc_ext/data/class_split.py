@@ -12,7 +12,7 @@ from dnc_ext.data.fine_grained import FINE_GRAINED, Box
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.image_set import ImageSet
 from dnc_ext.data.listing import Entry, ListedSource
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, require_one_of
 
 LEAST_HELD_OUT = 5  # classes: a 5-way episode
 CENTRE = 84 / 92  # of the short side, in evaluation
@@ -84,8 +84,7 @@ class _Framed(ListedSource):
 
 
 def _published(root: Path, layout: str) -> ClassSplit:
-    if layout not in FINE_GRAINED:
-        raise InputError(f"unknown layout {layout!r}; choose from {', '.join(FINE_GRAINED)}")
+    require_one_of("layout", layout, FINE_GRAINED)
     known = FINE_GRAINED[layout]
     source = known.data.source(root)
     if len(source.classes) != known.classes:

@@ -8,7 +8,7 @@ from dnc_ext.data.benchmarks import BENCHMARKS, Benchmark
 from dnc_ext.data.class_trees import dogs
 from dnc_ext.data.folder import image_names
 from dnc_ext.data.listing import Entry, ListedSource
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, failing_as
 
 Box = tuple[float, ...]  # left, top, width, height
 
@@ -46,26 +46,19 @@ def pets(root: Path) -> ListedSource:
 
 def cub_boxes(source: ListedSource) -> dict[str, Box]:
     root = source.path(0).parents[2]
-    try:
+    what = f"images.txt and bounding_boxes.txt in {root} do not give each image a box"
+    with failing_as(what, KeyError, ValueError):
         names = {row[0]: " ".join(row[1:]) for row in _words(root / "images.txt")}
         boxes = {
             names[number]: tuple(map(float, (x, y, width, height)))
             for number, x, y, width, height in _words(root / "bounding_boxes.txt")
         }
         return {name: boxes[name] for name in source.names}
-    except InputError:
-        raise
-    except (KeyError, ValueError) as error:
-        raise InputError(
-            f"images.txt and bounding_boxes.txt in {root} do not give each image a box: {error}"
-        ) from error
 
 
 def _words(path: Path) -> list[list[str]]:
-    try:
+    with failing_as(f"cannot read {path}", OSError, UnicodeError):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}") from error
     return [line.split() for line in lines if line.strip() and not line.startswith("#")]
 
 

@@ -1,7 +1,6 @@
 """Finding the images below a folder."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from dnc_ext.data.class_names import merged
 from dnc_ext.data.decode import IMAGE_SUFFIXES, images_among
 from dnc_ext.data.source import MAX_IMAGES, Source
-from dnc_ext.errors import DncWarning, InputError, first_line
+from dnc_ext.errors import InputError, first_line, warn
 
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 
@@ -67,8 +66,7 @@ def _names(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[st
                 if entry.name.lower().endswith(IMAGE_SUFFIXES):  # refused when it is read
                     yield prefix + entry.name
                 else:
-                    message = f"left out {entry.path}, a broken link to {Path(entry).readlink()}"
-                    warnings.warn(message, DncWarning, stacklevel=2)
+                    warn(f"left out {entry.path}, a broken link to {Path(entry).readlink()}")
             elif entry.is_dir():
                 yield (below := f"{prefix}{entry.name}/")
                 yield from _names(Path(entry), below, ancestors | {real})

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import math
-import warnings
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -29,7 +28,7 @@ from dnc_ext.data.ranges import fit_range
 from dnc_ext.data.reading import Reading
 from dnc_ext.data.remarks import Remarks, warn_of_other_depth
 from dnc_ext.data.source import Source
-from dnc_ext.errors import DncWarning, InputError, UnreadableImages, first_line, listed
+from dnc_ext.errors import InputError, UnreadableImages, first_line, listed, warn
 from dnc_ext.models import InputSpec, input_spec_of
 from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Range
 from dnc_ext.progress import Progress, progress_bar
@@ -162,8 +161,7 @@ class ImageSet:
             raise InputError(f"no image can be read: {next(iter(skipped.values()))}")
         for cause in skipped.values():
             logging.getLogger(__name__).info(f"Skipped: {cause}")
-        message = f"skipped {len(skipped):,} of {len(self):,} images: {listed(list(skipped), 20)}"
-        warnings.warn(message, DncWarning, stacklevel=2)
+        warn(f"skipped {len(skipped):,} of {len(self):,} images: {listed(list(skipped), 20)}")
         part = self._part(kept)
         part._last_fifth, part.skipped = self._last_fifth, self.skipped | skipped
         return part

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, product
@@ -16,7 +15,7 @@ from dnc_ext.data.class_names import lists_among, merged
 from dnc_ext.data.finder import Finder
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.listing import Entry, ListedSource
-from dnc_ext.errors import DncWarning, InputError, first_line, listed
+from dnc_ext.errors import InputError, first_line, listed, warn
 
 # Each column's titles, in lower case and without what is not a letter. One of a later group counts
 # only where there is none of an earlier one: beside "filename", "id" is a row's number.
@@ -76,8 +75,7 @@ def read_labels(
                 f"but {other} '{first.label}'"
             )
     if moved := [folder.names[index] for index in finder.moved]:
-        message = f"found {listed(moved)} by name alone, in other folders than {names} says"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"found {listed(moved)} by name alone, in other folders than {names} says")
     return ListedSource(
         Entry(folder.names[index], folder.path(index), classes[row.label])
         for index, row in firsts.items()

@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from dnc_ext.data.benchmarks import benchmark_named
+from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.image_set import Images, ImageSet, as_image_set
 from dnc_ext.data.label_table import read_labels
 from dnc_ext.data.reading import Numbers, Reading
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, require_one_of
 from dnc_ext.files import StrPath
 
 
@@ -67,6 +67,7 @@ def load_images(
     elif tables:
         raise InputError(f"the layout {layout} brings its own labels")
     else:
-        benchmark, root = benchmark_named(layout), Path(path).expanduser()
+        require_one_of("layout", layout := str(layout).lower(), BENCHMARKS)
+        benchmark, root = BENCHMARKS[layout], Path(path).expanduser()
         images = ImageSet(benchmark.source(root), last_fifth=benchmark.last_fifth, reading=reading)
     return images.readable() if skip_bad else images

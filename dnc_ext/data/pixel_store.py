@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import BinaryIO
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import DncError, InputError, first_line
+from dnc_ext.errors import DncError, InputError, failing_as
 
 GPU_SHARE = 0.25  # of the free memory; the rest is for the step
 UPLOAD_BYTES = 2**26
@@ -108,12 +108,6 @@ def _folder() -> str:
     return os.environ.get("TMPDIR") or "/var/tmp"  # /tmp is often held in memory
 
 
-@contextmanager
-def _naming_the_folder() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DncError(
-            f"cannot keep the decoded images in {_folder()}: {first_line(error)}; "
-            "set TMPDIR to another folder"
-        ) from error
+def _naming_the_folder() -> AbstractContextManager[None]:
+    what, remedy = f"cannot keep the decoded images in {_folder()}", "set TMPDIR to another folder"
+    return failing_as(what, OSError, remedy=remedy, kind=DncError)

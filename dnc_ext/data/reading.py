@@ -1,13 +1,12 @@
 """What a user says about a set's bands and values, and what that means for a given model."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
-from dnc_ext.errors import DncWarning, InputError
+from dnc_ext.errors import InputError, warn
 from dnc_ext.models.input_spec import InputSpec, Range, Scale
 
 MAX_BANDS = 256
@@ -91,8 +90,7 @@ class Reading:
         if len(bands) <= 3:
             return replace(spec, bands=self.rgb or bands)
         if not visible and self.bands == "all" and len(bands) > 4:
-            message = "taking bands 1, 2 and 3 for red, green and blue; --rgb names others"
-            warnings.warn(message, DncWarning, stacklevel=2)
+            warn("taking bands 1, 2 and 3 for red, green and blue; --rgb names others")
         visible = visible or (0, 1, 2)
 
         def spread(values: tuple[float, ...]) -> tuple[float, ...]:

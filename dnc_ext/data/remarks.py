@@ -1,10 +1,9 @@
 """What a user should hear about a set's images: each kind of thing once, and not once a file."""
 
-import warnings
 from collections import defaultdict
 
 from dnc_ext.data.decode.raster import Raster
-from dnc_ext.errors import DncWarning
+from dnc_ext.errors import warn
 from dnc_ext.models.input_spec import InputSpec, Range
 
 WIDEST_ASPECT = 8
@@ -57,14 +56,13 @@ class Remarks:
             if kind != "outside" or len(names) > FEW * images:
                 others = f" and {len(names) - 1:,} more have" if len(names) > 1 else " has"
                 text = TEXTS[kind].format(range=",".join(spans), size=self._spec.size)
-                warnings.warn(f"{min(names)}{others} {text}", DncWarning, stacklevel=2)
+                warn(f"{min(names)}{others} {text}")
 
 
 def warn_of_other_depth(own: tuple[Range, ...]) -> None:
     """For new images that got a range of their `own`, since their support has none."""
     if own[0] not in WHOLE:
-        message = (
+        warn(
             "the images have more than 8 bits and the support has 8, so they cannot share a "
             f"scale; taking {own[0][0]:g} for black and {own[0][1]:g} for white"
         )
-        warnings.warn(message, DncWarning, stacklevel=3)

@@ -1,6 +1,5 @@
 """Few-shot episodes, drawn exactly as the cross-domain benchmark draws them."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import DncWarning, InputError, listed
+from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.settings import SEED, between
 
 MAX_SEED = 2**32 - 1
@@ -83,8 +82,7 @@ def large_classes(labels: Tensor, classes: Sequence[str], needed: int, ways: int
     if len(large) < ways:
         return list(range(len(classes)))
     if rare := [f"'{classes[k]}' ({count})" for k, count in enumerate(counts) if count < needed]:
-        message = f"an episode needs {needed} images of a class, which leaves out {listed(rare)}"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"an episode needs {needed} images of a class, which leaves out {listed(rare)}")
     return large
 
 

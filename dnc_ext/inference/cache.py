@@ -8,7 +8,6 @@ import hashlib
 import json
 import secrets
 import sqlite3
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -22,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.adapt.fingerprint import digest
-from dnc_ext.errors import DncWarning, UnreadableImages, first_line
+from dnc_ext.errors import UnreadableImages, first_line, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import require_room
 from dnc_ext.models import InputSpec, unwrapped
@@ -108,8 +107,7 @@ class _Table:
             if self._database:
                 self._database.close()
             self._database = None
-            message = f"going on without the feature cache {self._path}: {first_line(error)}"
-            warnings.warn(message, DncWarning, stacklevel=2)
+            warn(f"going on without the feature cache {self._path}: {first_line(error)}")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dnc_ext.errors import InputError
+from dnc_ext.errors import require_one_of
 from dnc_ext.ops.probe import Sgd, train_probes
 
 EPOCHS = 100
@@ -69,5 +69,4 @@ CLASSIFIERS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
 
 
 def check_classifier(name: str) -> None:
-    if name not in CLASSIFIERS:
-        raise InputError(f"unknown classifier {name!r}; choose from {', '.join(CLASSIFIERS)}")
+    require_one_of("classifier", name, CLASSIFIERS)

@@ -1,6 +1,6 @@
 """Sets of images with their features: what `predict`, `suggest` and `check` start from."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -25,6 +25,14 @@ class Embedded(NamedTuple):
     structure: Tensor  # (N,), as `structure_of` gives it
 
 
+def describer(model: nn.Module, precision: str) -> Callable[[Tensor], Tensor]:
+    """From a normalised batch to (N, d + 1): the features, and last the `structure_of`."""
+    network = FastPath(models.unwrapped(model), precision, fixed=True)
+    return lambda x: require_finite(
+        torch.column_stack([models.features(network, x), structure_of(x)])
+    )
+
+
 @torch.no_grad()
 def embed_sets(
     model: nn.Module,
@@ -41,10 +49,7 @@ def embed_sets(
     """
     first, *others = map(as_image_set, sets)
     waiting = [first.like(first, model), *(images.like(first, model) for images in others)]
-    network, done = FastPath(models.unwrapped(model), precision, fixed=True), list[Embedded]()
-
-    def run(x: Tensor) -> Tensor:
-        return require_finite(torch.column_stack([models.features(network, x), structure_of(x)]))
+    run, done = describer(model, precision), list[Embedded]()
 
     def embedded(images: ImageSet) -> Embedded:
         def batches(positions: list[int] | None = None) -> Generator[Tensor, None, None]:

@@ -12,6 +12,7 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models import InputSpec
+from dnc_ext.models.calling import dtype_of
 from dnc_ext.models.maps import FeatureMaps, require_maps
 from dnc_ext.progress import Progress, progress_bar
 
@@ -111,7 +112,7 @@ def map_shape(model: nn.Module, size: int | None = None, *, images: int = 1) -> 
     """(d, h, w). Refuses a model without maps, and more `images` than there is room for."""
     spec = models.input_spec_of(model, size)
     blank = torch.zeros(1, spec.channels, spec.size, spec.size)
-    blank = blank.to(models.device_of(model), _dtype(model))
+    blank = blank.to(models.device_of(model), dtype_of(model))
     with models.evaluating(model), models.trying_size(spec.size):
         shape = require_maps(FeatureMaps(model)(blank)).shape[1:]
     require_room("feature maps", images, shape.numel(), "use a smaller size or fewer images")
@@ -142,7 +143,7 @@ def run_batches(
     progress: Progress,
 ) -> Generator[Tensor, None, None]:
     """What `run` gives for each batch, which it gets as `model` takes it. Close this when done."""
-    device, dtype = models.device_of(model), _dtype(model)
+    device, dtype = models.device_of(model), dtype_of(model)
     if batch_size is None:
         batch_size = batch_size_for(spec, device)
     elif batch_size < 1:
@@ -152,7 +153,3 @@ def run_batches(
         for batch in batches:
             yield run(spec.normalize(batch.to(device)).to(dtype))
             advance(len(batch))
-
-
-def _dtype(model: nn.Module) -> torch.dtype:
-    return next((weight.dtype for weight in model.parameters()), torch.float32)

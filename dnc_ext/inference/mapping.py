@@ -1,6 +1,5 @@
 """The classes of a large scene, tile by tile."""
 
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import chain, islice
@@ -15,14 +14,14 @@ from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.remarks import Remarks
 from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene, pixel_metres
-from dnc_ext.errors import DncWarning, InputError
+from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover
-from dnc_ext.inference.embedded import embed_sets
-from dnc_ext.inference.embedding import batch_size_for, join_features, require_finite
-from dnc_ext.inference.familiarity import LIMIT, is_featureless, structure_of, unfamiliarity
+from dnc_ext.inference.embedded import describer, embed_sets
+from dnc_ext.inference.embedding import batch_size_for, join_features
+from dnc_ext.inference.familiarity import LIMIT, is_featureless, unfamiliarity
 from dnc_ext.inference.prediction import Classifier, fit_calibrated, support_classes
-from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.models.calling import dtype_of
 from dnc_ext.progress import Progress, progress_bar
 
 MAX_TILES = 50_000_000
@@ -33,7 +32,7 @@ SAME_GROUND = 1.5  # the ratio of two pixel sizes up to which things look alike
 def map_scene(
     model: nn.Module,
     support: Images,
-    scene: StrPath,
+    scene: StrPath | Scene,
     out: StrPath | None = None,
     *,
     tile: int | None = None,
@@ -61,28 +60,12 @@ def map_scene(
     Example:
         >>> map_scene(model, load_images("labeled"), "scene.tif", "cover.tif", stride=32)
     """
-    with open_scene(Path(scene).expanduser()) as opened:
-        options: dict[str, Any] = {"tile": tile, "stride": stride, "reject": reject, "size": size}
-        support = as_image_set(support)
-        cover = cover_of(model, support, opened, precision=precision, progress=progress, **options)
-        if out is not None:
-            write_atomically(Path(out).expanduser(), cover.geotiff(opened))
-    return cover
-
-
-def cover_of(
-    model: nn.Module,
-    support: ImageSet,
-    scene: Scene,
-    *,
-    tile: int | None = None,
-    stride: int | None = None,
-    reject: bool = False,
-    size: int | None = None,
-    precision: str = "float32",
-    progress: Progress = True,
-) -> Cover:
-    classes, own = support_classes(support)
+    if not isinstance(scene, Scene):
+        with open_scene(Path(scene).expanduser()) as opened:
+            options: dict[str, Any] = {"tile": tile, "stride": stride, "reject": reject}
+            options |= {"size": size, "precision": precision, "progress": progress}
+            return map_scene(model, support, opened, out, **options)
+    classes, own = support_classes(support := as_image_set(support))
     down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
     spec = ImageSet(scene).like(support, model).input_spec(model, size)
     scene.read(0, spec)  # refuses other bands before the long work
@@ -100,10 +83,12 @@ def cover_of(
         raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
     if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:
         fate = "so they get no class" if reject else "so doubt their classes; --reject gives none"
-        message = f"{share:.0%} of the scene's tiles resemble no labeled image, {fate}"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"{share:.0%} of the scene's tiles resemble no labeled image, {fate}")
     labels[strange & reject] = -1
-    return Cover(classes, labels, confidences, down, across)
+    cover = Cover(classes, labels, confidences, down, across)
+    if out is not None:
+        write_atomically(Path(out).expanduser(), cover.geotiff(scene))
+    return cover
 
 
 @torch.no_grad()
@@ -117,22 +102,21 @@ def _windows(
     progress: Progress,
 ) -> Generator[tuple[tuple[np.ndarray, ...], Tensor, Tensor], None, None]:
     """For each window with data: its tiles' rows and columns, features and `structure_of`."""
-    network, remarks = FastPath(models.unwrapped(model), precision, fixed=True), Remarks(spec)
+    run, remarks = describer(model, precision), Remarks(spec)
     device, total = models.device_of(model), len(down.starts) * len(across.starts)
-    dtype = next((weight.dtype for weight in model.parameters()), torch.float32)
 
     def batches(tiles: Tiles) -> Iterator[Tensor]:
         images = chain.from_iterable(tiles.blocks(range(len(tiles.cells)), spec, remarks))
         while batch := list(islice(images, batch_size_for(spec, device))):
-            x = spec.normalize(torch.from_numpy(np.stack(batch)).to(device)).to(dtype)
-            yield torch.column_stack([models.features(network, x), structure_of(x)]).cpu()
+            x = spec.normalize(torch.from_numpy(np.stack(batch)).to(device)).to(dtype_of(model))
+            yield run(x).cpu()
             advance(len(batch))
 
     with models.evaluating(model), progress_bar("Mapping", total, progress) as advance:
         for tiles in scene.tiles(down, across):
             advance(tiles.blank)
             if tiles.cells:
-                rows = require_finite(join_features(batches(tiles), len(tiles.cells)))
+                rows = join_features(batches(tiles), len(tiles.cells))
                 yield tuple(np.transpose(tiles.cells)), rows[:, :-1], rows[:, -1]
     remarks.warn(total)
 
@@ -161,8 +145,7 @@ def _compare_ground(scene: Scene, side: int, support: ImageSet) -> None:
     if first and (theirs := pixel_metres(first)) and (own := pixel_metres(scene.path(0))):
         fitting = support.tile[0] * theirs / own
         if not 1 / SAME_GROUND < side / fitting < SAME_GROUND:
-            message = (
+            warn(
                 f"a tile of the scene is {side * own:,.0f} m wide, and an image of the support "
                 f"{fitting * own:,.0f} m; --tile {max(1, round(fitting))} makes them alike"
             )
-            warnings.warn(message, DncWarning, stacklevel=2)

@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dnc_ext.errors import InputError
+from dnc_ext.settings import between
 
 MAX_RANK = 1024
 
 
 def check_rank(rank: int | None) -> None:
-    if rank not in range(1, MAX_RANK + 1):
-        raise InputError(f"the rank must be a whole number from 1 to {MAX_RANK}, not {rank!r}")
+    between(1, MAX_RANK).require("the rank", rank)
 
 
 class Update(nn.Module):

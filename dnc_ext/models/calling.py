@@ -28,6 +28,10 @@ def device_of(model: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in model.parameters()), torch.float32)
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Puts the model in eval mode, and afterwards gives each module its own mode back."""
@@ -49,5 +53,5 @@ def trying_size(size: int) -> Iterator[None]:
         if out_of_memory(error):
             raise
         raise InputError(
-            f"the model cannot take RGB images of size {size}: {first_line(error)}"
+            f"the model cannot take images of size {size}: {first_line(error)}"
         ) from error

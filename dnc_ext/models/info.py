@@ -1,6 +1,5 @@
 """What this library notes on a user's model, and what the model's own library says of it."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import fmean
@@ -11,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from dnc_ext.errors import DncWarning, InputError, first_line
+from dnc_ext.errors import InputError, first_line, warn
 from dnc_ext.models.calling import evaluating
 from dnc_ext.models.input_spec import IMAGENET, InputSpec
 
@@ -153,8 +152,7 @@ def _of_image_processor(name: str) -> InputSpec:
     try:
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        message = f"assuming ImageNet's normalisation for '{name}': {first_line(error)}"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"assuming ImageNet's normalisation for '{name}': {first_line(error)}")
         return IMAGENET
     images = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
     pixels = processor(images, return_tensors="pt")["pixel_values"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, failing_as
 from dnc_ext.models.few_shot import FEW_SHOT
 from dnc_ext.models.info import info_of, input_spec_of, note
 
@@ -32,7 +32,9 @@ def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
     Example:
         >>> model = build("conv4", pretrained=False)
     """
-    try:
+    remedy = "without a network, give a local file with --weights" if pretrained else ""
+    # The hub's client alone raises a dozen unrelated types.
+    with failing_as(f"cannot load model '{name}'", Exception, remedy=remedy):
         if name in UNPUBLISHED:
             if pretrained:
                 job = "pretrain" if name == "resnet10" else "meta-train"
@@ -48,11 +50,6 @@ def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
         if Path(name, "config.json").is_file() or ("/" in name and ":" not in name):
             return _from_transformers(name, pretrained)
         return _from_timm(name, pretrained, options)
-    except InputError:
-        raise
-    except Exception as error:  # the hub's client alone raises a dozen unrelated types
-        remedy = "; without a network, give a local file with --weights" if pretrained else ""
-        raise InputError(f"cannot load model '{name}': {first_line(error)}{remedy}") from error
 
 
 def resnet10() -> nn.Module:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from dnc_ext import archive
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, failing_as, first_line
 from dnc_ext.files import StrPath
 from dnc_ext.models.info import input_spec_of, note, unwrapped
 from dnc_ext.models.input_spec import InputSpec
@@ -41,7 +41,7 @@ def described_model(path: Path) -> tuple[str, dict[str, Any]]:
     """The timm name and options of the model in `path`, from its metadata or its config.json."""
     _require_weights(path)
     beside = path.with_name("config.json")
-    try:
+    with failing_as(f"cannot read {path} or the config.json beside it", Exception):
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 if name := (file.metadata() or {}).get("model"):
@@ -54,10 +54,6 @@ def described_model(path: Path) -> tuple[str, dict[str, Any]]:
             }
             options = {**config.get("model_args", {}), "pretrained_cfg_overlay": overlay}
             return config["architecture"], options
-    except Exception as error:
-        raise InputError(
-            f"cannot read {path} or the config.json beside it: {first_line(error)}"
-        ) from error
     if "model_type" in config:
         raise InputError(f"{path} belongs to a transformers model; give its folder instead")
     raise InputError(

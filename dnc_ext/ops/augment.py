@@ -4,8 +4,6 @@ A view's random choices are one row of `draws`, laid out as `Draw` in csrc/augme
 channels are RGB. Of any other count each is jittered as a grey image, so that no bands are mixed.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,11 +17,6 @@ JITTER = slice(7, 10)  # which change comes first, second and third
 FACTOR = slice(10, 13)  # and its strength
 COLUMNS = 13
 BRIGHTNESS, CONTRAST, SATURATION = range(3)
-
-
-def normalising_affine(mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """(2, 3): the scale and shift that normalise colours in [0, 1]."""
-    return torch.tensor([[1 / s for s in std], [-m / s for m, s in zip(mean, std, strict=True)]])
 
 
 def augment(

@@ -4,7 +4,6 @@ The libraries are "cpu", "cuda", and one for each csrc/cuda/conv_*.cu, such as "
 """
 
 import sysconfig
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import BuildError, DncWarning, InputError, first_line
+from dnc_ext.errors import BuildError, InputError, first_line, warn
 from dnc_ext.ops import build
 from dnc_ext.ops.build import targets
 
@@ -51,11 +50,6 @@ def target(name: str) -> build.Target:
     if name == "cuda" or name in targets.convolution_libraries().values():
         return targets.cuda_target(name)
     raise BuildError(f"there are no kernels for '{name}' devices, only for cpu and cuda.")
-
-
-def source_hash(name: str) -> str:
-    """Changes with the source of CUDA library `name`, or a header of it. Needs no compiler."""
-    return "".join(map(build.content_digest, targets.cuda_sources(name)))
 
 
 def library(name: str) -> ModuleType:
@@ -100,7 +94,7 @@ def available(device: torch.device) -> bool:
     except BuildError as error:
         if name not in found.warned:
             found.warned.add(name)
-            warnings.warn(f"using torch's slower operations; {error}", DncWarning, stacklevel=2)
+            warn(f"using torch's slower operations; {error}")
         return False
     return True
 
@@ -135,11 +129,9 @@ def launch_on(device: torch.device, kernel: str, arguments: dict[str, Argument])
 def _build(target: build.Target) -> Path:
     path = build.build(target)
     if targets.WITHOUT_THREADS in target.compile and torch.get_num_threads() > 1:
-        warnings.warn(
+        warn(
             f"the CPU kernels run on one thread, since {target.compile[0]} has no OpenMP. "
-            "Install it (on Debian, libomp-dev), or set CXX to g++.",
-            DncWarning,
-            stacklevel=2,
+            "Install it (on Debian, libomp-dev), or set CXX to g++."
         )
     return path
 

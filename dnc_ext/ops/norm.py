@@ -102,16 +102,9 @@ def _empty_pooled(x: Tensor, weight: Tensor, window: Sequence[int]) -> Tensor:
 
 @torch.library.custom_op("dnc_ext::frozen_norm", mutates_args=())
 def _forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    eps: float,
-    relu: bool,
+    x: Tensor, residual: Tensor | None, vectors: Sequence[Tensor], eps: float, relu: bool
 ) -> Tensor:
-    y, norm = empty_map(x, x.shape), Norm(weight, bias, mean, variance, eps)
+    y, norm = empty_map(x, x.shape), Norm._make([*vectors, eps])
     maps = {"x": rows(x), "residual": rows(residual), "y": rows(y)}
     native.launch("norm_forward", **maps, **norm._asdict(), relu=relu)
     return y
@@ -125,18 +118,15 @@ def _backward(
     needs: Sequence[bool],
     x: Tensor,
     y: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
+    vectors: Sequence[Tensor],
     eps: float,
     relu: bool,
     grad_y: Tensor,
     grad_twin: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, the residual, and (2, C) the weight and bias. Unneeded ones are empty."""
-    grads = grad_x, grad_residual, grad_affine = _empty_gradients(needs, x, y, weight)
-    partials = None
+    grads = grad_x, grad_residual, grad_affine = _empty_gradients(needs, x, y, vectors)
+    partials, weight = None, vectors[0]
     if native.backend(x.device) == "cuda":
         slabs = min(CUDA_SLABS, 1 + x.numel() // len(weight) // CUDA_SLAB_ROWS)
         partials = weight.new_empty(slabs, 2, len(weight))
@@ -150,7 +140,7 @@ def _backward(
         grad_residual=rows(grad_residual) if needs[1] else None,
         grad_affine=grad_affine if needs[2] else None,
         partials=partials,
-        **Norm(weight, bias, mean, variance, eps)._asdict(),
+        **Norm._make([*vectors, eps])._asdict(),
         relu=relu,
     )
     return grads
@@ -158,10 +148,10 @@ def _backward(
 
 @_backward.register_fake
 def _empty_gradients(
-    needs: Sequence[bool], x: Tensor, y: Tensor | None, weight: Tensor, *rest: Any
+    needs: Sequence[bool], x: Tensor, y: Tensor | None, vectors: Sequence[Tensor], *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_x, grad_residual = (empty_map(x, x.shape) if n else x.new_empty(0) for n in needs[:2])
-    return grad_x, grad_residual, weight.new_empty(2, len(weight) if needs[2] else 0)
+    return grad_x, grad_residual, vectors[0].new_empty(2, x.shape[1] if needs[2] else 0)
 
 
 class _FrozenNorm(torch.autograd.Function):
@@ -169,7 +159,7 @@ class _FrozenNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         *vectors, ctx.eps, ctx.relu = rest
         x = x.contiguous(memory_format=torch.channels_last)
-        y = _forward(x, residual, *rest)
+        y = _forward(x, residual, vectors, ctx.eps, ctx.relu)
         ctx.save_for_backward(x, y if ctx.relu and residual is not None else None, *vectors)
         ctx.set_materialize_grads(False)
         return y, y.detach()
@@ -181,7 +171,8 @@ class _FrozenNorm(torch.autograd.Function):
         if grad_y is None:
             return (None,) * len(ctx.needs_input_grad)
         needs = [*ctx.needs_input_grad[:2], any(ctx.needs_input_grad[2:4])]
-        *maps, affine = _backward(needs, *ctx.saved_tensors, ctx.eps, ctx.relu, grad_y, grad_twin)
+        x, y, *vectors = ctx.saved_tensors
+        *maps, affine = _backward(needs, x, y, vectors, ctx.eps, ctx.relu, grad_y, grad_twin)
         found = zip((*maps, *affine), ctx.needs_input_grad, strict=False)
         return *(grad if needed else None for grad, needed in found), None, None, None, None
 

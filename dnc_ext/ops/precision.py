@@ -2,7 +2,7 @@
 
 import torch
 
-from dnc_ext.errors import InputError
+from dnc_ext.errors import require_one_of
 from dnc_ext.ops import native
 from dnc_ext.ops.build import targets
 from dnc_ext.ops.private_torch import can_use_amx
@@ -11,8 +11,7 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 
 
 def check_precision(name: str) -> None:
-    if name not in PRECISIONS:
-        raise InputError(f"unknown precision {name!r}; choose from {', '.join(PRECISIONS)}")
+    require_one_of("precision", name, PRECISIONS)
 
 
 def resolve_precision(name: str, device: torch.device) -> str:

@@ -1,13 +1,12 @@
 """The loop of labeling: `dnc suggest` chooses images, and `dnc check` judges the classifier."""
 
 import logging
-import warnings
 from dataclasses import asdict
 from typing import Any
 
 from dnc_ext.data import load_images
 from dnc_ext.data.cells import table_of
-from dnc_ext.errors import DncWarning, counted
+from dnc_ext.errors import counted, warn
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.checking import checked, few_of
 from dnc_ext.inference.suggestion import suggestions
@@ -31,8 +30,7 @@ def run_suggesting(job: Suggest) -> dict[str, Any]:
     *known, pool = sets = embedded(job, model, *labeled, images)
     found = suggestions(pool, job.count, *known, random=job.random)
     if len(found) < job.count:
-        message = f"only {counted(len(found), 'image')} left to label, without blanks and copies"
-        warnings.warn(message, DncWarning, stacklevel=2)
+        warn(f"only {counted(len(found), 'image')} left to label, without blanks and copies")
     result = result_of(job, model) | {"suggestions": found.names, "skipped": skipped(sets)}
     chosen = pool.images.subset(found.positions)
     if job.out and job.as_table:

@@ -6,7 +6,7 @@ from typing import Any
 from dnc_ext.data import ImageSet
 from dnc_ext.data.scene import OVERVIEW_SIDE, open_scene
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.mapping import cover_of
+from dnc_ext.inference.mapping import map_scene
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import load_support, ready_model, result_of
 from dnc_ext.report.cover import cover_png
@@ -22,7 +22,7 @@ def run_mapping(job: Map) -> dict[str, Any]:
             f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"
         )
         options: dict[str, Any] = {"tile": job.tile, "stride": job.stride, "reject": job.reject}
-        cover = cover_of(model, support, scene, precision=job.precision, **options)
+        cover = map_scene(model, support, scene, precision=job.precision, **options)
         picture = ImageSet(scene).like(support, model).read(0, OVERVIEW_SIDE)
         contents = (
             cover.geotiff(scene),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dnc_ext import archive
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, failing_as
 from dnc_ext.files import remove_leftovers, write_atomically
 from dnc_ext.settings import Settings
 
@@ -71,10 +71,8 @@ def check_new(*paths: Path) -> None:
 def check_writable(out: Path) -> None:
     """Tries the nearest folder that exists, and creates nothing."""
     whole = out.absolute()
-    try:
+    with failing_as(f"cannot write to --out {out}", OSError):
         tempfile.TemporaryFile(dir=next(filter(os.path.lexists, (whole, *whole.parents)))).close()
-    except OSError as error:
-        raise InputError(f"cannot write to --out {out}: {first_line(error)}") from error
 
 
 def write_result(path: Path, result: dict[str, Any]) -> None:

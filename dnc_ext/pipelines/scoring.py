@@ -13,7 +13,7 @@ from dnc_ext.data import ImageSet, load_images, split_classes
 from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.data.class_split import is_split, load_classes
 from dnc_ext.data.fine_grained import FINE_GRAINED
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, require_one_of
 from dnc_ext.fewshot import Head, Score, evaluate_head, load_head
 from dnc_ext.fewshot.episodes import large_classes
 from dnc_ext.fewshot.heads import build_head, check_head
@@ -102,9 +102,8 @@ def _images(job: Episodic, seen: Sequence[str]) -> ImageSet:
         if known := set(seen).intersection(images.classes):
             log.info(f"note: the head has seen {len(known)} of these classes, which --labels keeps")
         return images
-    layout = job.layout and job.layout.lower()
-    if layout and layout not in (layouts := BENCHMARKS | FINE_GRAINED):
-        raise InputError(f"unknown layout {job.layout!r}; choose from {', '.join(layouts)}")
+    if layout := job.layout and job.layout.lower():
+        require_one_of("layout", layout, BENCHMARKS | FINE_GRAINED)
     has_split = layout in FINE_GRAINED if layout else is_split(job.data)
     if has_split and job.all_classes and layout not in BENCHMARKS:
         raise InputError(f"{job.data} is read by its split, so --all-classes does not apply")

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from dnc_ext.adapt import adapter_info, load_adapter
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.folder import is_left_out
 from dnc_ext.devices import choose_device
-from dnc_ext.errors import DncWarning, InputError, listed
+from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.inference.prediction import support_classes
 from dnc_ext.ops import native
 from dnc_ext.settings import DEFAULT_MODEL, Adapted, Settings
@@ -43,8 +42,7 @@ def load_labeled(folder: Path, **options: Any) -> ImageSet:
     images = load_images(folder, **options)
     loose = [] if options.get("labels") else [name for name in images.names if "/" not in name]
     if 0 < len(loose) < len(images):
-        message = f"left out {listed(loose)}, in {folder} but in none of its class folders"
-        warnings.warn(message, DncWarning, stacklevel=2)
+        warn(f"left out {listed(loose)}, in {folder} but in none of its class folders")
         images = images.in_folders()
     images.require_labels()
     return images
@@ -57,8 +55,7 @@ def load_support(folder: Path, **options: Any) -> ImageSet:
         folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
         for name in sorted(folders - {name.partition("/")[0] for name in support.names}):
             if not is_left_out(name):
-                message = f"{folder / name} has no images, so no image will get that class"
-                warnings.warn(message, DncWarning, stacklevel=2)
+                warn(f"{folder / name} has no images, so no image will get that class")
     return support
 
 

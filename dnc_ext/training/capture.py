@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import DncWarning, first_line, out_of_memory
+from dnc_ext.errors import first_line, out_of_memory, warn
 
 WARM_UP_RUNS = 2
 
@@ -39,10 +39,7 @@ def record_cuda_graph(run: Work) -> Work | None:
             cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
             if out_of_memory(cause):
                 raise cause from None
-            message = (
-                f"taking slower, eager steps: no CUDA graph can hold one ({first_line(cause)})"
-            )
-            warnings.warn(message, DncWarning, stacklevel=2)
+            warn(f"taking slower, eager steps: no CUDA graph can hold one ({first_line(cause)})")
             return None
         finally:
             caller.wait_stream(stream)

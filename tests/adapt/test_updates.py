@@ -190,7 +190,7 @@ def test_torch_can_trace_and_compile_an_updated_model():
 @pytest.mark.parametrize(
     ("method", "algorithm", "message"),
     [
-        ("lora-0", "auto", "rank must be a whole number from 1 to 1024, not 0"),
+        ("lora-0", "auto", "rank must be a whole number from 1 to 1,024, not 0"),
         ("lora-3+loco", "auto", "unknown method"),
         ("dc-9+loco", "fused", "trains the coefficients"),
         ("dc-9-coeff", "fused", "trains the coefficients"),

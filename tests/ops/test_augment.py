@@ -7,12 +7,13 @@ import torchvision.transforms.v2.functional as tv
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
+from dnc_ext.models import InputSpec
 from dnc_ext.ops import augment as op
 from dnc_ext.ops import native
 from dnc_ext.training.augmentation import Augmentation
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-AFFINE = op.normalising_affine(MEAN, STD)
+AFFINE = InputSpec(1, MEAN, STD).affine()
 STRONG = Augmentation(min_crop=0.08, jitter=0.6, grey=0.3, blur=0.5)
 
 

@@ -14,7 +14,7 @@ from torchvision.transforms.v2.functional import adjust_hue
 from dnc_ext.data import load_digits, normalize
 from dnc_ext.errors import InputError
 from dnc_ext.models import input_spec_of
-from dnc_ext.ops.augment import FACTOR, GREY, SIGMA, augment_reference, normalising_affine
+from dnc_ext.ops.augment import FACTOR, GREY, SIGMA, augment_reference
 from dnc_ext.recipes import RECIPES, byol, conform, startup
 from dnc_ext.recipes.source import fit_classifier
 from dnc_ext.training.augmentation import turn_hue
@@ -31,7 +31,7 @@ from tests.recipes.test_conform import (
 )
 
 INPUTS = input_spec_of(nn.Identity(), SIZE)
-AFFINE = normalising_affine(INPUTS.mean, INPUTS.std)
+AFFINE = INPUTS.affine()
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import MISSING, Field, fields
 from typing import Any, get_args
 
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, failing_as, require_one_of
 from dnc_ext.experiments.grid.adaptation import Adaptation
 from dnc_ext.experiments.grid.cell import Cell
 from dnc_ext.experiments.grid.division import Division
@@ -30,17 +30,14 @@ def read_grid(text: str) -> list[Cell]:
     Top-level keys hold for every [[cells]] block that does not set them. A block stands for the
     product of its lists, and a file without blocks is one.
     """
-    try:
+    with failing_as("it is not valid TOML", tomllib.TOMLDecodeError):
         shared = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"it is not valid TOML: {error}") from error
     version, name = shared.pop("format", None), shared.pop("kind", Adaptation.kind)
     if isinstance(version, int) and version > GRID_FORMAT:
         raise InputError(f"it has the format {version}; upgrade dnc_ext")
     if version != GRID_FORMAT:
         raise InputError(f"it must start with the line format = {GRID_FORMAT}")
-    if not isinstance(name, str) or name not in KINDS:
-        raise InputError(f"unknown kind {name!r}; choose from {', '.join(KINDS)}")
+    require_one_of("kind", name, KINDS)
     blocks = shared.pop("cells", [{}])
     if not (blocks and isinstance(blocks, list) and all(isinstance(b, dict) for b in blocks)):
         raise InputError("each block of cells must start with [[cells]]")
@@ -59,8 +56,8 @@ def read_grid(text: str) -> list[Cell]:
 def _axes(kind: type[Cell], block: dict[str, Any]) -> dict[str, list[Any]]:
     """Each setting's values, in the order of the kind's fields."""
     known = {field.name: field for field in fields(kind)}
-    if unknown := block.keys() - known.keys():
-        raise InputError(f"unknown key '{min(unknown)}'; choose from {', '.join(known)}")
+    for name in block:
+        require_one_of("key", name, known)
     axes = {}
     for name, field in known.items():
         if name in block:

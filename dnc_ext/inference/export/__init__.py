@@ -1,20 +1,17 @@
 """A merged model, with its preprocessing and any classifier, for use without this library."""
 
 import copy
-import os
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.adapt import merge
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.errors import DncWarning, InputError
-from dnc_ext.files import write_atomically, write_folder_atomically
+from dnc_ext.errors import InputError, warn
+from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
 from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.export.onnx_file import input_of, onnx_file
 from dnc_ext.inference.export.runtime import Verification, quantized, require_runtime, verified
@@ -29,7 +26,7 @@ LEAST_AGREEMENT, LEAST_COSINE = 95, 0.98
 
 def export(
     model: nn.Module,
-    path: str | os.PathLike[str],
+    path: StrPath,
     support: Images | None = None,
     *,
     size: int | None = None,
@@ -57,8 +54,7 @@ def export(
     Example:
         >>> export(model, "leaves.onnx", load_images("labeled"))
     """
-    options: dict[str, Any] = {"size": size, "int8": int8, "verify": verify, "progress": progress}
-    write, found = converted(model, Path(path).expanduser(), support, **options)
+    write, found = converted(model, Path(path).expanduser(), support, size, int8, verify, progress)
     write()
     return found
 
@@ -67,7 +63,6 @@ def converted(
     model: nn.Module,
     path: Path,
     support: Images | None,
-    *,
     size: int | None = None,
     int8: bool = False,
     verify: Images | None = None,
@@ -86,11 +81,10 @@ def converted(
     if support is not None:
         spec = (support := as_image_set(support)).input_spec(model, size)
         if spec.scale == "image" and support.deep:
-            message = (
+            warn(
                 "each deep image is stretched on its own for this model, which the export leaves "
                 "to you; with --range LOW:HIGH, or a new adapter, it takes the files' values"
             )
-            warnings.warn(message, DncWarning, stacklevel=3)
     models.record_input_spec(merged, spec)
     if verify is not None:
         verify = sample(as_image_set(verify), MOST_VERIFIED)
@@ -132,4 +126,4 @@ def _warn_if_apart(found: Verification, int8: bool) -> None:
     else:
         return
     remedy = "; without --int8 it is exact" if int8 else ""
-    warnings.warn(f"the file {fault}{remedy}", DncWarning, stacklevel=4)
+    warn(f"the file {fault}{remedy}")

@@ -1,4 +1,4 @@
-"""The convolution's two dispatcher ops, and the autograd Function over them."""
+"""The convolution's two dispatcher ops, with the forward one's derivative."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -100,48 +100,24 @@ def _empty_gradients(grad_y: Tensor, x: Tensor, atoms: Tensor, *rest: Any) -> tu
     )
 
 
-class AtomConv2dFunction(torch.autograd.Function):
-    """Saves the input and the two factors: neither K nor the filtered channels."""
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """The input and the two factors: neither K nor the filtered channels."""
+    x, atoms, coefficients, _, ctx.geometry, _, ctx.kernel = inputs
+    ctx.save_for_backward(x, atoms, coefficients)
 
-    # torch.compile counts these parameters to see that there is no ctx, so *args will not do.
-    @staticmethod
-    def forward(
-        x: Tensor,
-        atoms: Tensor,
-        coefficients: Tensor,
-        bias: Tensor | None,
-        geometry: Sequence[int],
-        forward_kernel: str,
-        backward_kernel: str,
-    ) -> Tensor:
-        plan = forward_kernel, backward_kernel
-        y: Tensor = forward_op(x, atoms, coefficients, bias, geometry, *plan)
-        return y
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, atoms, coefficients, _, ctx.geometry, _, ctx.kernel = inputs
-        ctx.save_for_backward(x, atoms, coefficients)
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, atoms, coefficients = ctx.saved_tensors
-        need_x, need_atoms, _, need_bias = ctx.needs_input_grad[:4]
-        grad_x = grad_atoms = None
-        if need_x or need_atoms:
-            options = ctx.geometry, ctx.kernel, need_x, need_atoms
-            grad_x, grad_atoms = backward_op(grad_y, x, atoms, coefficients, *options)
-        return (
-            grad_x if need_x else None,
-            grad_atoms if need_atoms else None,
-            None,
-            grad_y.sum((0, 2, 3), dtype=atoms.dtype) if need_bias else None,
-            *(None,) * 3,
-        )
+def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    x, atoms, coefficients = ctx.saved_tensors
+    need_x, need_atoms, _, need_bias = ctx.needs_input_grad[:4]
+    grad_x = grad_atoms = None
+    if need_x or need_atoms:
+        options = ctx.geometry, ctx.kernel, need_x, need_atoms
+        grad_x, grad_atoms = backward_op(grad_y, x, atoms, coefficients, *options)
+    grad_bias = grad_y.sum((0, 2, 3), dtype=atoms.dtype) if need_bias else None
+    grads = grad_x if need_x else None, grad_atoms if need_atoms else None, None, grad_bias
+    return *grads, None, None, None
 
 
 forward_op.register_fake(_empty_output)
 backward_op.register_fake(_empty_gradients)
-forward_op.register_autograd(
-    AtomConv2dFunction.backward, setup_context=AtomConv2dFunction.setup_context
-)
+forward_op.register_autograd(_backward, setup_context=_save)

@@ -1,14 +1,13 @@
 """The CUDA rows of the kernel table. Their costs are measured ones, or else infinite."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import BuildError, DncWarning
+from dnc_ext.errors import BuildError, warn
 from dnc_ext.ops import native
 from dnc_ext.ops.conv import card, timings
 from dnc_ext.ops.conv.kernel import Backward, ConvShape, Gradients, Kernel
@@ -66,7 +65,7 @@ def can_build(forward: str, backward: str, dtype: torch.dtype) -> bool:
         for name in libraries(forward, dtype) + libraries(backward, dtype):
             native.library(name)
     except BuildError as error:
-        warnings.warn(f"convolving with cuDNN; {error}", DncWarning, stacklevel=2)
+        warn(f"convolving with cuDNN; {error}")
         return False
     return True
 

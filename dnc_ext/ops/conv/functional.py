@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dnc_ext.errors import InputError
-from dnc_ext.ops.conv.autograd import AtomConv2dFunction, shape_of
+from dnc_ext.ops.conv.autograd import forward_op, shape_of
 from dnc_ext.ops.conv.composed import autocast_dtype, weight_for
 from dnc_ext.ops.conv.kernel import ConvShape, Pair, Plan
 from dnc_ext.ops.conv.table import COMPOSED, make_plan
@@ -81,7 +81,7 @@ def convolve(
         return F.conv2d(x, kernel, bias, stride, zeros, dilation, groups), plan
     wide = torch.promote_types(x.dtype, torch.float32)
     weights = atoms.to(wide), coefficients.to(wide), None if bias is None else bias.to(wide)
-    return AtomConv2dFunction.apply(x, *weights, geometry, plan.forward, plan.backward), plan
+    return forward_op(x, *weights, geometry, *plan), plan
 
 
 def pair(value: Size, name: str, least: int) -> Pair:

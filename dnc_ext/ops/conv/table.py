@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 import torch
 
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, require_one_of
 from dnc_ext.ops import native
 from dnc_ext.ops.conv import composed, cpu, cuda
 from dnc_ext.ops.conv.kernel import ConvShape, Kernel, Plan
@@ -24,8 +24,7 @@ _recorded: ContextVar[list[ConvShape] | None] = ContextVar("recorded", default=N
 
 
 def check_algorithm(algorithm: str) -> None:
-    if algorithm not in ALGORITHMS:
-        raise InputError(f"unknown algorithm {algorithm!r}; choose from {', '.join(ALGORITHMS)}")
+    require_one_of("algorithm", algorithm, ALGORITHMS)
 
 
 def make_plan(algorithm: str, shape: ConvShape, device: torch.device) -> Plan:

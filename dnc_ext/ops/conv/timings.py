@@ -6,14 +6,13 @@ A kernel that has no timing for a layer has an infinite cost there, so it never 
 import hashlib
 import json
 import math
-import warnings
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from dnc_ext.errors import DncWarning, first_line
+from dnc_ext.errors import first_line, warn
 from dnc_ext.files import write_atomically
 from dnc_ext.ops import build
 from dnc_ext.ops.conv import card
@@ -129,8 +128,7 @@ def read(path: Path) -> Timings:
                 pairs = {name: (float(f), float(b)) for name, (f, b) in costs.items()}
                 timings.add(layer, int(batch), pairs)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        message = f"ignoring {path} ({first_line(error)}); `dnc tune` writes it again"
-        warnings.warn(message, DncWarning, stacklevel=2)
+        warn(f"ignoring {path} ({first_line(error)}); `dnc tune` writes it again")
         return Timings()
     return timings
 

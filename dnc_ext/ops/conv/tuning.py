@@ -5,7 +5,6 @@ import logging
 import os
 import subprocess
 import sys
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from filelock import FileLock
 
 import dnc_ext
-from dnc_ext.errors import DncWarning
+from dnc_ext.errors import warn
 from dnc_ext.ops import native
 from dnc_ext.ops.conv import card, cuda, timings
 from dnc_ext.ops.conv.kernel import ConvShape
@@ -70,8 +69,7 @@ def tune(
         unbuilt = native.prepare(set().union(*needs.values()))
         for name, its in work.items():
             if failures := [unbuilt[part] for part in sorted(needs[name]) if part in unbuilt]:
-                message = f"the {name} kernel is not timed: {failures[0]}"
-                warnings.warn(message, DncWarning, stacklevel=2)
+                warn(f"the {name} kernel is not timed: {failures[0]}")
             elif again or name not in tuned.disabled:
                 log.info("Timing the %s kernel on %d layers and batches", name, len(its))
                 _measure(name, its, device, tuned, trial, seconds)
@@ -96,8 +94,7 @@ def _measure(
     if fault:
         shape = shapes[min(len(answers), len(shapes) - 1)]
         tuned.disabled[name] = f"{fault} at batch {shape.batch} of {label(timings.layer_of(shape))}"
-        message = f"the {name} kernel is disabled on this card: it {tuned.disabled[name]}"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"the {name} kernel is disabled on this card: it {tuned.disabled[name]}")
         return
     if all(answers):  # it has now passed wherever it was asked
         tuned.disabled.pop(name, None)
@@ -106,7 +103,7 @@ def _measure(
             tuned.add(timings.layer_of(shape), shape.batch, {name: (costs[0], costs[1])})
         else:
             what = f"batch {shape.batch} of {label(timings.layer_of(shape))}"
-            warnings.warn(f"too little free GPU memory to time {what}", DncWarning, stacklevel=3)
+            warn(f"too little free GPU memory to time {what}")
 
 
 def _ask(trial: Sequence[str], request: object, limit: float) -> tuple[list, str | None]:
