@@ -36,6 +36,14 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["cpu", "simulator", "cuda"])
 def device(request, monkeypatch):
     """Each place where our kernels run. A build failure fails the test: nothing falls back."""

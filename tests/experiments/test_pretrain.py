@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import signal
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from dnc_ext.cli import main
 from dnc_ext.inference import classifiers
 from dnc_ext.models import InputSpec
 from dnc_ext.recipes.supervised import Supervised
-from dnc_ext.training import checkpoint, train
+from dnc_ext.training import train
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.step import Step
 from dnc_ext.training.student import Student
@@ -73,14 +74,13 @@ def test_an_interrupted_training_resumes_to_the_same_weights(dnc, data, out, mon
     def after_step(recipe, step):
         steps.append(step)
         if len(steps) == 3:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(checkpoint.Checkpoint, "due", lambda self: True)
     monkeypatch.setattr(Supervised, "after_step", after_step)
     assert dnc("pretrain", data, "--out", out, *QUICK, "--epochs", 1)[0] == 130
     assert not out.exists()
     assert dnc("pretrain", data, "--out", out, *QUICK, "--epochs", 1)[0] == 0
-    assert steps == [0, 1, 2, 2, 3, 4]
+    assert steps == [0, 1, 2, 3, 4]
     torch.testing.assert_close(load_file(out), load_file(whole), atol=0, rtol=0)
 
 

@@ -1,6 +1,7 @@
 """Episodic training, its files, and the commands around it."""
 
 import json
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,6 @@ from dnc_ext.models import build, load_backbone, save_weights
 from dnc_ext.recipes import episodic, meta_train
 from dnc_ext.recipes.episodic import Curriculum, Episodic, Epochs
 from dnc_ext.settings.research import GRIDS, MetaTrain
-from dnc_ext.training.checkpoint import Checkpoint
 from tests.pictures import class_folders
 
 SMALL = {"ways": 2, "shots": 2, "queries": 3, "epochs": 2, "size": 8, "validation_episodes": 4}
@@ -103,13 +103,16 @@ def test_every_weight_trains(split, kind, options):
     assert not head.training
 
 
-def test_the_auxiliary_loss_is_added(split, monkeypatch):
-    plain = meta_train(*tiny(), split.train, split.val, **SMALL).losses[0]
-    usual = FRN.auxiliary_loss
-    monkeypatch.setattr(FRN, "auxiliary_loss", lambda head, support: usual(head, support) + 3)
-    assert meta_train(*tiny(), split.train, split.val, **SMALL).losses[0] == pytest.approx(
-        plain + 3
+def test_the_auxiliary_loss_is_added(split):
+    class Penalised(FRN):
+        def auxiliary_loss(self, support):
+            return super().auxiliary_loss(support) + 3
+
+    plain, penalised = (
+        meta_train(*tiny(kind), split.train, split.val, **SMALL).losses[0]
+        for kind in (FRN, Penalised)
     )
+    assert penalised == pytest.approx(plain + 3)
 
 
 def test_the_best_validated_weights_are_kept(split, monkeypatch):
@@ -128,26 +131,24 @@ def test_the_best_validated_weights_are_kept(split, monkeypatch):
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
-def test_a_stopped_training_resumes_to_the_same_bits(split, tmp_path, monkeypatch, pretrained):
+def test_a_stopped_training_resumes_to_the_same_bits(split, tmp_path, pretrained):
     options = SMALL | {"validate_every": 1, "pretrained": pretrained}
     whole = tiny()
     expected = meta_train(*whole, split.train, split.val, **options)
     assert (whole[0][1].num_batches_tracked == 0) == pretrained
-    options["checkpoint"], draw, drawn = tmp_path / "checkpoint", Episodic.draw, []
-    monkeypatch.setattr(Checkpoint, "due", lambda _: True)
+    taken = []
 
-    def stopping(recipe, step):
-        drawn.append(step)
-        if drawn.count(6) == 1 and step == 6:
-            raise KeyboardInterrupt
-        return draw(recipe, step)
+    def stopping(step, loss):
+        taken.append(step)
+        if step == 6:
+            signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Episodic, "draw", stopping)
+    options |= {"checkpoint": tmp_path / "checkpoint", "on_step": stopping}
     with pytest.raises(KeyboardInterrupt):
         meta_train(*tiny(), split.train, split.val, **options)
     resumed = tiny()
     assert meta_train(*resumed, split.train, split.val, **options) == expected
-    assert drawn.count(5) == 1
+    assert taken == list(range(1, expected.steps + 1))
     assert_close(state(*resumed), state(*whole), rtol=0, atol=0)
     with pytest.raises(InputError, match="a run with head"):
         meta_train(*tiny(DSN), split.train, split.val, **options)
@@ -229,7 +230,7 @@ def test_eval_scores_an_adapter_with_a_classifier_or_an_untrained_head(
         (("--ways", 3), "3-way episodes need 3 classes"),
         (("--queries", 17), "has 21 labeled images"),
         (("--epochs", 0), "epochs must be a whole number from 1"),
-        (("--size", 8), "cannot take RGB images of size 8"),
+        (("--size", 8), "cannot take images of size 8"),
         (("--learning-rate", -1), "must be a positive number"),
         (("--model", "conv4", "--method", "atoms"), "takes no --method"),
         (("--split", "3/2/2"), "cannot split 6 classes"),

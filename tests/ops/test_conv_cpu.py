@@ -72,14 +72,6 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize(("name", "shape"), CASES)
 def test_matches_float64(name, shape, threads):
     check(name, shape)

@@ -90,14 +90,6 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("precision", PRODUCTS)
 def test_matches_float64(precision, threads):
     for case in CASES:

@@ -9,7 +9,6 @@ from typer.main import get_command
 
 from dnc_ext import conform, load_images, models, prepare, save_adapter
 from dnc_ext.cli import app
-from dnc_ext.pipelines import adapting
 from dnc_ext.recipes import RECIPES
 from tests.pictures import noise, save
 
@@ -57,8 +56,8 @@ def test_only_the_bank_is_decoded_and_before_training(adapt, tree, monkeypatch):
     status, _, log = adapt()
     assert (status, "a random 6 of 10" in log[0]) == (0, True)
     (tree / used.names[-1]).write_text("damaged")
-    monkeypatch.setattr(adapting, "prepare", lambda *_, **__: pytest.fail("long work has started"))
-    assert used.names[-1] in adapt("--out", tree / "other.safetensors").refusal
+    ending = adapt("--out", tree / "other.safetensors")
+    assert (used.names[-1] in ending.refusal, len(ending.log)) == (True, 1)
 
 
 def test_refusals(adapt, dnc, tree, out):

@@ -11,7 +11,6 @@ from dnc_ext import embed, load_images, models
 from dnc_ext.data import PixelStore, image_set
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import DncWarning, InputError, UnreadableImages
-from dnc_ext.pipelines import running
 from dnc_ext.recipes import unlabeled
 from tests.pictures import noise, save
 from tests.recipes.test_conform import changed, run, small_model, state
@@ -57,12 +56,11 @@ def test_skipping_gives_what_a_clean_folder_does(training, messy, data):
     assert (result["training"], result["images"]) == (clean["training"], clean["images"])
 
 
-def test_run_names_the_bad_files_of_both_parts_or_skips_them(training, messy, monkeypatch):
+def test_run_names_the_bad_files_of_both_parts_or_skips_them(training, messy):
     first, _ = load_images(messy).split(40)
     assert 0 < len(set(BAD) & set(first.names)) < len(BAD)
     refusal = training("run", messy, "a", "--unlabeled", 40).refusal
     assert all(name in refusal for name in BAD)
-    monkeypatch.setattr(running, "report_page", lambda *_, **__: "page")
     flags = "--unlabeled", 9, "--classifier", "centroid", "--skip-bad"
     assert len(json.loads(training("run", messy, "a", *flags).out)["skipped"]) == len(BAD)
 

@@ -123,7 +123,6 @@ def test_full_disk_leaves_nothing(dnc, using, adapter, tmp_path, command):
 
 @pytest.mark.parametrize("command", ["adapt", "run"])
 def test_full_disk_keeps_the_checkpoint(dnc, training, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(running, "report_page", lambda *_, **__: "")
     arguments = *training(command, tmp_path), *(["--classifier", "centroid"] * (command == "run"))
     with full_disk(100):
         assert "cannot write" in dnc(*arguments).refusal
@@ -137,8 +136,8 @@ def test_full_disk_keeps_the_checkpoint(dnc, training, tmp_path, monkeypatch, co
         for module in adapting, running:
             patch.setattr(module, "save_adapter", save_on_a_full_disk)
         assert "adapter.safetensors: File too large" in dnc(*arguments).refusal
-    monkeypatch.setattr(RECIPES["neighbors"], "loss", lambda *_: pytest.fail("redone"))
-    assert dnc(*arguments).status == 0
+    status, _, log = dnc(*arguments)
+    assert (status, any(line.endswith("after step 4") for line in log)) == (0, True)
 
 
 @pytest.mark.parametrize("flags", [(), ("--json",)])

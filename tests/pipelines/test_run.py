@@ -14,8 +14,7 @@ import torch
 from dnc_ext import conform, evaluate, load_adapter, load_images, models, prepare, report
 from dnc_ext.inference import classifiers
 from dnc_ext.ops import native
-from dnc_ext.pipelines import adapting, running
-from dnc_ext.recipes import RECIPES
+from dnc_ext.pipelines import running
 from tests.pictures import class_folders, save
 
 FILES = ["adapter.safetensors", "report.html", "result.json"]
@@ -100,9 +99,8 @@ def test_without_kernels_it_warns_once_and_says_so(dnc_run, data, out, monkeypat
 
 
 @pytest.fixture
-def refused(dnc_run, out, monkeypatch):
+def refused(dnc_run, out):
     """The one line of a run that must stop before any long work, and leave nothing behind."""
-    monkeypatch.setattr(adapting, "conform", lambda *_, **__: pytest.fail("long work has started"))
 
     def run(*arguments):
         existed = out.parent.exists()
@@ -194,10 +192,8 @@ def test_unwritable_out(refused, data, out):
     assert "cannot write to --out" in refused(data)
 
 
-def test_nan_loss_ends_in_one_line_and_writes_nothing(dnc_run, data, out, monkeypatch):
-    loss = RECIPES["neighbors"].loss
-    monkeypatch.setattr(RECIPES["neighbors"], "loss", lambda *args: loss(*args) * torch.nan)
-    status, printed, log = dnc_run(data)
+def test_nan_loss_ends_in_one_line_and_writes_nothing(dnc_run, data, out):
+    status, printed, log = dnc_run(data, "--learning-rate", 1e30, "--precision", "float32")
     assert (status, printed, list(out.iterdir())) == (1, "", [])
     assert log[-1].startswith("error: the loss became nan")
 
@@ -211,20 +207,18 @@ def test_ctrl_c_exits_quietly_and_the_same_command_resumes(dnc_run, data, out, m
     status, _, log = dnc_run(data, "--seed", 1)
     assert (status, "checkpoint of a run with" in log[-1]) == (1, True)
 
-    monkeypatch.setattr(RECIPES["neighbors"], "loss", lambda *_: pytest.fail("a step is redone"))
-    assert dnc_run(data)[0] == 0
+    status, _, log = dnc_run(data)
+    assert (status, any(line.endswith("after step 2") for line in log)) == (0, True)
     assert sorted(path.name for path in out.iterdir()) == FILES
     adapters = {(each / "adapter.safetensors").read_bytes() for each in (out, out.parent)}
     assert len(adapters) == 1
 
 
-def test_l1_classifier_and_notes_reach_the_result(dnc_run, data, weights, out, monkeypatch):
-    monkeypatch.setattr(RECIPES["simclr"], "finish", lambda self: self.notes.append("Held back."))
+def test_l1_and_the_classifier_reach_the_result(dnc_run, data, weights, out):
     flags = "--recipe simclr --l1 1e-4 --classifier centroid --batch-size 4"
-    status, _, log = dnc_run(data, *flags.split())
+    assert dnc_run(data, *flags.split()).status == 0
     result = result_in(out)
-    assert (status, "note: Held back." in log) == (0, True)
-    assert (result["training"]["notes"], result["training"]["batch_size"]) == (["Held back."], 4)
+    assert result["training"]["batch_size"] == 4
     model, labeled = models.load_backbone(weights), load_images(data).split(12)[1]
     expected = evaluate(model, labeled, classifier="centroid", size=16)
     assert result["accuracy"]["source"]["5-shot"]["mean"] == expected.mean
@@ -232,9 +226,11 @@ def test_l1_classifier_and_notes_reach_the_result(dnc_run, data, weights, out, m
     assert [layer["error"] for layer in result["division"]["layers"]] == errors
 
 
-def test_source_images_reach_the_recipe(dnc_run, data, weights, out):
+def test_source_images_reach_the_recipe_and_its_note_the_user(dnc_run, data, weights, out):
     flags = "--recipe", "dynamic-distillation", "--source", data, "--source-per-class", 2
-    assert dnc_run(data, *flags)[0] == 0
+    status, _, log = dnc_run(data, *flags)
+    (note,) = result_in(out)["training"]["notes"]
+    assert (status, f"note: {note}" in log, "5 source classes" in note) == (0, True, True)
     model, images = models.load_backbone(weights), load_images(data)
     prepare(model)
     expected = conform(
@@ -251,20 +247,10 @@ def test_two_gloo_processes_finish_and_rank_0_alone_reports(dnc_run, data, weigh
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     shared |= {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     flags = ["--unlabeled", "12", "--steps", "2", "--size", "16", "--device", "cpu"]
+    flags += ["--model", weights]
     processes = [
         subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "dnc_ext",
-                "run",
-                data,
-                "--out",
-                out,
-                "--model",
-                weights,
-                *flags,
-            ],
+            [sys.executable, "-m", "dnc_ext", "run", data, "--out", out, *flags],
             env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

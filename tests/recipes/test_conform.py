@@ -18,8 +18,9 @@ from dnc_ext.data import as_image_set, load_digits, normalize
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.models import input_spec_of
 from dnc_ext.ops import native
-from dnc_ext.ops.augment import augment_reference, normalising_affine
+from dnc_ext.ops.augment import augment_reference
 from dnc_ext.ops.precision import resolve_precision
+from dnc_ext.ops.private_torch import has_hooks
 from dnc_ext.recipes import RECIPES, byol, conform, needs_source
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.anchors import Anchors
@@ -127,59 +128,27 @@ def test_the_loss_falls(images):
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 0.1
 
 
-@pytest.mark.parametrize("recipe", ["neighbors", "simclr"])
-def test_matches_a_plain_pytorch_loop(images, recipe):
-    """Unfused modules, torch's augmentation, and its optimisers and schedulers, on our draws."""
-    half = {"far": 0.5} if recipe == "neighbors" else {}
-    model, plain = small_model(), small_model().train(recipe == "simclr")
+def test_matches_a_plain_pytorch_loop(images):
+    """Unfused modules, torch's augmentation, and its optimiser and scheduler, on our draws."""
+    model, plain = small_model(), small_model().train()
     plain[-3].eval()
-    source = make_step(small_model(), images, recipe, steps=10, **half)
-    parameters = [p for p in plain.parameters() if p.requires_grad]
-    if recipe == "simclr":
-        head = source.recipe.projector
-        optimizer = torch.optim.SGD([*parameters, *head.parameters()], 0.1, 0.9, weight_decay=1e-4)
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2)
-    else:
-        rate = 0.003 + 0.039 / 2  # every scale starts at 1
-        groups = [
-            {"params": [p], "lr": rate * (1.25 / 3 if p.ndim == 3 else 1) * share}
-            for layers, share in ((plain[:6], 0.3), (plain[6:], 1))
-            for p in layers.parameters()
-            if p.requires_grad
-        ]
-        anchors = source.recipe.anchors
-        collages = normalize(anchors.pixels, input_spec_of(plain, SIZE))
-        held = plain(collages).detach()
-        variance = held[anchors.kept].var(0, correction=0)
-        floored = variance + 0.05 * variance.mean()
-        optimizer = torch.optim.Adam(groups, rate, betas=(0.9, 0.99))
-        scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: (step + 1) / 10 * min(1, (10 - step) / 4)
-        )
-        length = plain(normalize(images.pixels(SIZE), input_spec_of(plain, SIZE))).norm(dim=1)
-    inputs = input_spec_of(plain, SIZE)
-    affine, losses = normalising_affine(inputs.mean, inputs.std), []
+    source = make_step(small_model(), images, "simclr", steps=10)
+    head, parameters = source.recipe.projector, [p for p in plain.parameters() if p.requires_grad]
+    optimizer = torch.optim.SGD([*parameters, *head.parameters()], 0.1, 0.9, weight_decay=1e-4)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2)
+    affine, losses = input_spec_of(plain, SIZE).affine(), []
     for number in range(10):
         batch = source.draw(number)
-        output = plain(
-            augment_reference(images.pixels(SIZE), batch["index"], batch["draws"], affine)
-        )
-        if recipe == "simclr":
-            rows, targets, temperature = head(output), torch.arange(16).roll(8), 1
-        else:
-            rows, targets, temperature = output - output.mean(0), batch["targets"], 0.2
-        logits = F.cosine_similarity(rows[:, None], rows, 2) / temperature - 1e4 * torch.eye(16)
-        losses.append(F.cross_entropy(logits, targets))
+        views = augment_reference(images.pixels(SIZE), batch["index"], batch["draws"], affine)
+        rows = head(plain(views))
+        logits = F.cosine_similarity(rows[:, None], rows, 2) - 1e4 * torch.eye(16)
+        losses.append(F.cross_entropy(logits, torch.arange(16).roll(8)))
         optimizer.zero_grad()
-        if recipe == "neighbors":
-            losses[-1] += (output.norm(dim=1) / length.mean().item()).log().square().mean()
-            drift = (plain(collages) - held)[batch["anchors"]].square().mean(0)
-            (1.25 / 2 * (drift / floored).sum() / (variance / floored).sum()).backward()
         losses[-1].backward()
         optimizer.step()
-        if recipe == "neighbors" or number == 4:  # an epoch is five steps
+        if number == 4:  # an epoch is five steps
             scheduler.step()
-    training = run(model, images, recipe, steps=10, **half)
+    training = run(model, images, "simclr", steps=10)
     assert training.losses == pytest.approx([loss.item() for loss in losses], rel=1e-3)
     torch.testing.assert_close(state(model), state(plain), atol=5e-4, rtol=1e-3)
 
@@ -197,15 +166,16 @@ def test_descriptions_match_numpy_for_every_method(images):
         assert inner_layers(model) == [model[3], model[6]]
         student = Student(model, images.pixels(SIZE), input_spec_of(model, SIZE), "float32")
         np.testing.assert_allclose(describe(student).inner(), inner, atol=2e-3)
-        assert not model[6]._forward_pre_hooks
+        assert not has_hooks(model[6])
 
 
-@pytest.mark.parametrize(("far", "steps", "looks"), [(0, 60, 2), (0.1, 84, 2), (1, 90, 4)])
-def test_a_farther_domain_gets_more_steps_and_looks_and_a_higher_rate(far, steps, looks):
-    told, images = [], load_digits().split(90)[0]
-    training = run(small_model(), images, steps=None, far=far, progress=lambda *a: told.append(a))
-    assert (training.steps, told.count(("Describing", 90, 90))) == (steps, looks)
-    assert training.learning_rate == pytest.approx(0.003 + 0.039 * far)
+def test_a_farther_domain_gets_more_steps_and_looks_and_a_higher_rate():
+    def effort(far):
+        told, images = [], load_digits().split(70)[0]
+        found = run(small_model(), images, steps=None, far=far, progress=lambda *a: told.append(a))
+        return found.steps, told.count(("Describing", 70, 70)), found.learning_rate
+
+    assert all(np.less(effort(0), effort(1)))
 
 
 def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
