@@ -36,7 +36,7 @@ def eval(job: research.Eval, show: Show) -> None:
 
 
 def benchmark(job: research.Benchmark, show: Show) -> None:
-    """Run a grid of experiments, and write its tables. The same command again goes on with it.
+    """Run a grid of experiments, and write its tables. Run it again to resume.
 
     Example: dnc benchmark quick --data data --out runs/quick
     """

@@ -31,7 +31,7 @@ from dnc_ext.settings import (
 )
 from dnc_ext.settings.everyday import Adapt
 
-CLASS_FOLDERS = "A folder with one folder of images per class."
+CLASS_FOLDERS = "A folder of class folders."
 FROZEN = "frozen"  # the method that trains a head alone
 GRIDS = {
     path.stem: path for path in sorted(Path(__file__).parents[1].glob("experiments/*/*/*.toml"))
@@ -122,7 +122,7 @@ class MetaTraining(Precise, Sized):
 
 
 class MetaTrain(MetaTraining, Adapted):
-    data: Path = argument("A folder of class folders, or of train, val and test with those.")
+    data: Path = argument("Class folders, or train, val and test with those.")
     out: Path = required("Where to write model.safetensors and result.json.", "DIR")
     layout: str | None = flag(None, "DATA is pets, dogs, cars, cub or cub-cropped, as published.")
     split: tuple[int, ...] | None = flag(
@@ -160,7 +160,7 @@ class Pretrain(Published, Precise, Sized, OnDevice):
     data: Path = argument(CLASS_FOLDERS)
     out: Path = required("The .safetensors file to write.", "FILE")
     model: str = flag("resnet10", "The architecture.")
-    epochs: int = flag(1000, "Passes over the images. A short last batch is dropped.", COUNT)
+    epochs: int = flag(1000, "Passes over the images, in whole batches.", COUNT)
     batch_size: int = flag(64, "Images in a step.", BATCH)
     learning_rate: float = flag(0.1, "Falls tenfold after 40%, 60% and 80% of the steps.", POSITIVE)
     min_crop: float = flag(0.08, "The least share of an image's area in a view.", SHARE)

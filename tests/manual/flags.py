@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from itertools import chain
 from pathlib import Path
+from statistics import mode
 
 import typer
 
@@ -12,6 +13,13 @@ from tests.manual.pages import ROOT
 
 PAGE = ROOT / "docs/commands.md"
 MARK = "<!-- Generated from here on: python -m tests.manual.flags -->\n"
+GROUPS = {
+    "model": "--model --weights --size --device",
+    "labels": "--labels --file-column --class-column",
+    "bands": "--bands --rgb --range --window",
+    "training": "--steps --batch-size --learning-rate --flip --rotate --min-crop --precision",
+    "adapting": "--method --l1 --seed --recipe --protocol --source --source-per-class --algorithm",
+}
 
 
 def row(parameter):
@@ -19,8 +27,9 @@ def row(parameter):
     if parameter.param_type_name == "argument":
         name = (parameter.metavar or parameter.name).upper()
     else:
-        name = "/".join(parameter.opts + parameter.secondary_opts)
+        name = parameter.opts[0]
     text = re.sub(r"--[\w-]+", r"`\g<0>`", parameter.help).replace("|", r"\|")
+    text += "".join(f" Or `{other}`." for other in parameter.secondary_opts)
     default = parameter.default
     if parameter.required and parameter.param_type_name == "option":
         text += " Required."
@@ -37,20 +46,31 @@ def table(rows):
 
 def generated():
     commands = typer.main.get_command(app).commands
-    rows = {name: list(map(row, command.params)) for name, command in commands.items()}
-    # A flag's most common meaning stands once, if several commands share it.
-    shared = {}
-    for (flag, text), count in Counter(chain(*rows.values())).most_common():
-        if count > 1 and flag.startswith("--"):
-            shared.setdefault(flag, text)
-    parts = ["## Shared flags", table(shared.items())]
+    rows = {
+        name: dict(row(each) for each in command.params if each.name != "as_json")
+        for name, command in commands.items()
+    }
+    parts, also, homes = ["## Shared flags"], {name: [] for name in commands}, {}
+    for title, flags in GROUPS.items():
+        takers = [name for name in rows if rows[name].keys() >= set(flags.split())]
+        usual = {flag: mode(rows[name][flag] for name in takers) for flag in flags.split()}
+        parts += [f"### {title.capitalize()}", table(usual.items())]
+        homes |= dict.fromkeys(usual.items(), title)
+        for name in takers:
+            rows[name] = dict(each for each in rows[name].items() if each not in usual.items())
+            also[name].append(f"[{title}](#{title})")
+    others = {}  # a flag's most common meaning stands once, if several commands share it
+    for (flag, text), count in Counter(chain(*map(dict.items, rows.values()))).most_common():
+        if count > 1 and flag.startswith("--") and (flag, text) not in homes:
+            others.setdefault(flag, text)
+    parts += ["### Others", table(others.items())]
+    homes |= dict.fromkeys(others.items(), "others")
     for name, command in commands.items():
-        summary, _, example = " ".join(command.help.split()).partition(" Example: ")
-        parts += [f"## `dnc {name}`", summary + (f" Example: `{example}`" if example else "")]
-        if own := [each for each in rows[name] if each not in shared.items()]:
+        parts += [f"## `dnc {name}`", " ".join(command.help.split()).partition(" Example: ")[0]]
+        if own := [each for each in rows[name].items() if each not in homes]:
             parts.append(table(sorted(own, key=lambda each: each[0].startswith("--"))))
-        if flags := [f"`{flag}`" for flag, text in rows[name] if shared.get(flag) == text]:
-            parts.append(f"[Shared](#shared-flags): {', '.join(flags)}.")
+        also[name] += [f"[`{e[0]}`](#{homes[e]})" for e in rows[name].items() if e in homes]
+        parts += [f"Also: {', '.join(also[name])}."] * bool(also[name])
     return "\n" + "\n\n".join(parts) + "\n"
 
 

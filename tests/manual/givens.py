@@ -5,7 +5,7 @@ from pathlib import Path
 import tifffile
 import torch
 
-from dnc_ext import conform, load_adapter, load_images, prepare, save_adapter
+from dnc_ext import conform, load_images, prepare, save_adapter
 from dnc_ext.models import load_backbone, save_weights
 
 
@@ -35,18 +35,12 @@ def backbones(monkeypatch):
 
 
 def heads(monkeypatch):
-    save_adapter(prepared(), "adapted/adapter.safetensors")
     Path("results.csv").write_text("frn,frn+tdm\n70.1,71.3\n85.2,85.9\n60.4,60.2\n77.0,78.5\n")
 
 
 def methods(monkeypatch):
     for name in ("eurosat", "crops"):
         save_adapter(prepared(), f"{name}.safetensors")
-
-
-def formats(monkeypatch):
-    models = {"model": prepared(), "source_model": source()}
-    return models | {"save_adapter": save_adapter, "load_adapter": load_adapter}
 
 
 def recipes(monkeypatch):
@@ -63,8 +57,6 @@ def sensors(monkeypatch):
 
 GIVENS = {
     "docs/backbones.md": backbones,
-    "docs/evaluation.md": lambda monkeypatch: model_and_images(),
-    "docs/formats.md": formats,
     "docs/heads.md": heads,
     "docs/methods.md": methods,
     "docs/recipes.md": recipes,

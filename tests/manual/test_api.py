@@ -28,7 +28,7 @@ IMPORTED = {
     for name in names.split(", ")
     if inspect.isfunction(thing := getattr(import_module(module), name))
 }
-ERRORS = dict(inspect.getmembers(errors, inspect.isclass))
+ERRORS = dict(inspect.getmembers(errors, lambda each: type(each) is type))
 
 
 def parameters(call):

@@ -22,16 +22,12 @@ GPU = "it needs a GPU"
 TORCHRUN = "it needs torchrun; tests/training/test_distributed.py has two ranks"
 PUBLISHED = "it needs a publisher's data set"
 BENCHMARK = "it is a benchmark"
-FRAGMENT = "it is a part of the reader's own extension"
 
 # For each page, how the examples that CI cannot run begin, and why.
 NOT_RUN = {
     "README.md": {"make demo": INSTALLS, "make test": INSTALLS, "pip install .": INSTALLS},
     "docs/build.md": {"pip install .": INSTALLS, "cmake ": INSTALLS},
-    "docs/how-to/benchmark-data.md": {
-        "dnc run data/chestx": PUBLISHED,
-        "dnc benchmark resnet18-5": PUBLISHED,
-    },
+    "docs/how-to/benchmark-data.md": {"dnc run data/chestx": PUBLISHED},
     "docs/how-to/grids.md": {
         "dnc benchmark quick --data": BENCHMARK,
         "dnc benchmark mine.toml --data": BENCHMARK,
@@ -130,15 +126,15 @@ def test_every_example_parses(page):
         if language == "sh" and (arguments := dnc_call(text)[0]):
             COMMANDS[arguments[0]].make_context(arguments[0], arguments[1:])
         elif language == "python":
-            ast.parse(f"{{{text}}}" if text.startswith('"') else text)  # or a dictionary's entry
+            ast.parse(text)
         elif language in READERS:
             assert READERS[language](text)
 
 
-def test_commands_within_sentences_have_real_flags():
+def test_commands_within_sentences_and_help_have_real_flags():
     quoted = [span.content for page in PAGES for span in spans(page, "code_inline")]
     calls = [text.split()[1:] for text in quoted if re.match("dnc [a-z]", text)]
-    assert calls
+    calls += [each.help.partition("Example: dnc ")[2].split() for each in COMMANDS.values()]
     for name, *words in calls:
         flags = {flag for each in COMMANDS[name].params for flag in each.opts + each.secondary_opts}
         assert {word for word in words if word.startswith("--")} <= flags | {"--help"}, name
