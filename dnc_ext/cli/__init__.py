@@ -30,7 +30,11 @@ class _Grouped(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for title, functions in GROUPS.items():
             with formatter.section(title):
-                formatter.write_dl([(_name(f), str(f.__doc__).split(".")[0]) for f in functions])
+                formatter.write_dl([(_name(f), _first_sentence(f)) for f in functions])
+
+
+def _first_sentence(function: Callable[..., None]) -> str:
+    return " ".join(str(function.__doc__).split()).partition(". ")[0]
 
 
 def _name(function: Callable[..., None]) -> str:
