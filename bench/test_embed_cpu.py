@@ -13,7 +13,7 @@ import torch
 from bench import peers
 from dnc_ext import embed, load_images, prepare
 
-WORK = {64: (4608, 96), 224: (384, 8)}  # for each size: the images, and a peer's batch
+WORK = {64: (2304, 96), 224: (192, 8)}  # for each size: the images, and a peer's batch
 TOLERANCE = {"float32": 5e-4, "bfloat16": 3e-2, "auto": 2e-3}  # dividing alone costs 2e-4
 
 

@@ -54,7 +54,7 @@ def steps(name, views, size):
     found, expected = (run() for run in runners.values())
     assert (found - expected).norm() < 2e-3 * expected.norm()
     found, expected = (torch.cat([p.grad for p in norms(model)]) for model in (ours, stock))
-    assert (found - expected).norm() < 2e-2 * expected.norm()
+    assert (found - expected).norm() < 0.1 * expected.norm()  # 8-bit products, if any
     assert all(p.grad.any() for key, p in ours.named_parameters() if key.endswith("atoms"))
     return runners | ({"norm, bfloat16": stepper(stock, x, True)} if has_bfloat16() else {})
 

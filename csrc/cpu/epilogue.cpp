@@ -86,7 +86,6 @@ DNC_INLINE void for_pairs(int channels, Body body) {
 
 // x·Φ(x) and its derivative, within 2e-7·|x|: Abramowitz and Stegun's 26.2.17 for the normal tail.
 DNC_INLINE Floats gelu(Floats x, Floats& derivative) {
-  constexpr float kRound = 3 << 22;
   const Floats size = floats_of(bits_of(x) & 0x7fffffff), power = x * x * -0.72134752f;
   const Floats bounded = power > -100.f ? power : broadcast(-100.f);
   const Floats whole = bounded + kRound, f = bounded - (whole - kRound);

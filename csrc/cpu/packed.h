@@ -18,25 +18,27 @@ constexpr int kLine = 16;  // words in a cache line; depth is padded to whole li
 constexpr int kLargestGroup = 128;
 constexpr int kWidest = 32;  // the panel of any instruction set; targets are padded to it
 
-// Filters lie in the order of their use: (group, point, panel, 1 + words, kWide). A panel's first
-// row holds its columns' units. Word w of a narrow column pairs the values at first_of(w) and one
-// vector later.
+// Filters lie in the order of their use: (group, point, panel, kHead + words, kWide). A panel's
+// head holds its columns' units and, for Int8, their offsets. Word w of a narrow column holds the
+// value at first_of(w), and those that follow a vector apart.
 template <class Product>
 struct Layout {
+  static constexpr int kPer = Product::kPerWord, kHead = 1 + kLifted<Product>;
+
   int points;
   int64_t depth, targets;
-  int64_t words = round_up(depth, kLine* Product::kPerWord) / Product::kPerWord;
+  int64_t words = ceil_div(depth, kLine* kPer) * kLine;
   int64_t width = round_up(targets, kWidest);
   // The target channels whose sums are held at once.
   int64_t group = std::min<int64_t>(width, points > 1 && depth <= 128 ? 64 : kLargestGroup);
 
-  static int64_t first_of(int64_t word) { return 2 * word - word % kStep; }
-  int64_t padded_depth() const { return words * Product::kPerWord; }
-  int64_t size() const { return points * (1 + words) * width; }
+  static int64_t first_of(int64_t word) { return kPer * word - (kPer - 1) * (word % kStep); }
+  int64_t padded_depth() const { return words * kPer; }
+  int64_t size() const { return points * (kHead + words) * width; }
 
   int64_t panel(int point, int64_t channel) const {
     const int64_t first = channel / group * group;
-    return (1 + words) *
+    return (kHead + words) *
            (first * points + point * std::min(group, width - first) + channel - first);
   }
 };

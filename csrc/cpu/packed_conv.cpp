@@ -90,7 +90,7 @@ struct Winograd {
 
   template <class Product>
   void read(Grid::Cell cell, int rows, const Operands<Product> a, const Stage stage) const {
-    constexpr bool kNarrow = Product::kPerWord == 2;
+    constexpr bool kNarrow = Product::kPerWord > 1;
     const Map source = pass.source;
     const int64_t point_step = kNarrow ? stage.step : a.point_step;
     for (int r = 0; r < rows; ++r, grid.advance(cell)) {
@@ -310,7 +310,7 @@ DNC_KERNEL(packed_conv) {
   const int64_t sources = source.size(3), targets = target.size(3);
   const Epilogue epilogue(args, target);
   const Pass pass{source.as<float>(), Map(source), Map(target), epilogue};
-  with_product(form.product, [&]<class Product>() {
+  with_any_product(form.product, [&]<class Product>() {
     if (form.tile) {
       require(sources % kLine == 0, "Winograd needs channels in multiples of 16");
       require(form.tile == 4 || std::max(source.size(1), source.size(2)) <= form.tile,

@@ -60,34 +60,51 @@ struct Weights {
   }
 };
 
+// What the lift of the rows adds to each column's sums, negated.
+template <class Product>
+void write_offsets(int64_t words, float* panel) {
+  if constexpr (kLifted<Product>) {
+    typename Product::Sum sums[2][kPanelVectors] = {};
+    for (const float *at = panel + 2 * kWide, *end = at + words * kWide; at < end;) {
+      DNC_UNROLL for (int i = 0; i < 2; ++i, at += kWide) {
+        Product::add(sums[i][0], sums[i][1], Words{} + Product::kLift * 0x01010101u,
+                     bits_of(load(at)), bits_of(load(at + kStep)));
+      }
+    }
+    for (int v = 0; v < kPanelVectors; ++v) {
+      store(panel + kWide + v * kStep, -__builtin_convertvector(sums[0][v] + sums[1][v], Floats));
+    }
+  }
+}
+
 // Finishes a panel whose `values` (depth, panel) are written. For float32 they lie in it already.
 template <class Product>
 void finish_panel(const Layout<Product>& layout, float* values, float* panel) {
   std::fill(values + layout.depth * kWide, values + layout.padded_depth() * kWide, 0.f);
   std::fill_n(panel, kWide, 1.f);
   if constexpr (Product::kScaled) {
-    Floats squares[4][kPanelVectors] = {};
+    Floats sizes[4 * kPanelVectors] = {};
     for (int64_t d = 0; d < layout.padded_depth(); d += 4) {
       DNC_UNROLL for (int i = 0; i < 4 * kPanelVectors; ++i) {
-        const Floats value = load(values + d * kWide + i * kStep);
-        squares[i / kPanelVectors][i % kPanelVectors] += value * value;
+        sizes[i] = Product::grow(sizes[i], load(values + d * kWide + i * kStep));
       }
     }
-    for (int v = 0; v < kPanelVectors; ++v) {
-      store(panel + v * kStep, squares[0][v] + squares[1][v] + squares[2][v] + squares[3][v]);
+    for (int i = 3 * kPanelVectors; i-- > 0;) {
+      sizes[i] = Product::join(sizes[i], sizes[i + kPanelVectors]);
     }
-    for (int c = 0; c < kWide; ++c) panel[c] = Product::unit(panel[c]);
+    for (int c = 0; c < kWide; ++c) panel[c] = Product::unit(sizes[c / kStep][c % kStep]);
   }
-  if constexpr (Product::kPerWord == 2) {
+  if constexpr (Product::kPerWord > 1) {
     const Floats factors[] = {1 / load(panel), 1 / load(panel + kStep)};
     for (int64_t w = 0; w < layout.words; ++w) {
       DNC_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const float* low = values + layout.first_of(w) * kWide + v * kStep;
-        const Words pair = Product::pair(load(low), load(low + kStep * kWide), factors[v]);
-        store(panel + (1 + w) * kWide + v * kStep, floats_of(pair));
+        const float* first = values + layout.first_of(w) * kWide + v * kStep;
+        const auto value = [&](int i) { return load(first + i * kStep * kWide); };
+        store(panel + (layout.kHead + w) * kWide + v * kStep, word_of<Product>(value, factors[v]));
       }
     }
   }
+  write_offsets<Product>(layout.words, panel);
 }
 
 // Narrow filters are transformed twice, for their units and for their values: that costs less than
@@ -95,7 +112,7 @@ void finish_panel(const Layout<Product>& layout, float* values, float* panel) {
 template <class Product, class Scheme>
 void pack_winograd(const Weights& w, const Tensor& out, int threads) {
   constexpr int kSide = Scheme::kFilter.kRows, kPoints = kPointsOf<Scheme>, kSize = 9 * kWide;
-  constexpr bool kNarrow = Product::kPerWord == 2;
+  constexpr bool kNarrow = Product::kPerWord > 1;
   const Layout<Product> layout{kPoints, w.sources, w.targets};
   float* const filters = words_of(out, layout.size());
   const int64_t per_thread = w.scratch() + kNarrow * layout.padded_depth() * kSize;
@@ -110,7 +127,7 @@ void pack_winograd(const Weights& w, const Tensor& out, int threads) {
     const int64_t first = task * kWide, step = layout.panel(1, first) - layout.panel(0, first);
     float *const scratch = memory + thread * per_thread, *const held = scratch + w.scratch();
     float* const panel = filters + layout.panel(0, first);
-    alignas(64) float factors[kPoints][kWide] = {};  // at first, sums of squares
+    alignas(64) float factors[kPoints][kWide] = {};  // at first, the columns' sizes
     w.for_kernels(first, scratch, [&](int64_t s, const float* kernels) {
       _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
         if constexpr (!kNarrow) {
@@ -122,7 +139,7 @@ void pack_winograd(const Weights& w, const Tensor& out, int threads) {
         }
         if constexpr (Product::kScaled) {
           for_points(kernels + at, [&](int p, Floats v) {
-            store(factors[p] + at, load(factors[p] + at) + v * v);
+            store(factors[p] + at, Product::grow(load(factors[p] + at), v));
           });
         }
       }
@@ -136,15 +153,19 @@ void pack_winograd(const Weights& w, const Tensor& out, int threads) {
       for (int64_t word = 0; word < layout.words; ++word) {
         _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
           const float* kernels = held + layout.first_of(word) * kSize + at;
-          float* to = panel + (1 + word) * kWide + at;
-          Floats low[kPoints];
-          for_points(kernels, [&](int p, Floats v) { low[p] = v; });
-          for_points(kernels + kStep * kSize, [&](int p, Floats v) {
-            __builtin_prefetch(to + 2 * kWide, 1);
-            store(to, floats_of(Product::pair(low[p], v, load(factors[p] + at)))), to += step;
-          });
+          float* to = panel + (layout.kHead + word) * kWide + at;
+          Words fields[kPoints];
+          DNC_UNROLL for (int i = 0; i < layout.kPer; ++i) {
+            for_points(kernels + i * kStep * kSize, [&](int p, Floats v) DNC_ALWAYS {
+              fields[p] = (i ? fields[p] : Words{}) | Product::field(i, v, load(factors[p] + at));
+              if (i + 1 < layout.kPer) return;
+              __builtin_prefetch(to + 2 * kWide, 1);
+              store(to, floats_of(fields[p])), to += step;
+            });
+          }
         }
       }
+      for (int p = 0; p < kPoints; ++p) write_offsets<Product>(layout.words, panel + p * step);
     }
   });
 }
@@ -152,7 +173,7 @@ void pack_winograd(const Weights& w, const Tensor& out, int threads) {
 template <class Product>
 void pack_direct(const Weights& w, const std::vector<Phase>& phases, const Tensor& out,
                  int threads) {
-  constexpr bool kNarrow = Product::kPerWord == 2;
+  constexpr bool kNarrow = Product::kPerWord > 1;
   struct Part {
     Layout<Product> layout;
     int64_t packed, staged;  // where it starts in the filters, and in a thread's scratch
@@ -200,7 +221,7 @@ DNC_KERNEL(pack_filters) {
                   : w.m == w.taps,
           "the weights do not match the kernel's size");
   const Tensor& out = args.tensor("filters");
-  with_product(form.product, [&]<class Product>() {
+  with_any_product(form.product, [&]<class Product>() {
     if (!form.tile) return pack_direct<Product>(w, form.phases(), out, args.threads);
     with_scheme(form.tile,
                 [&]<class Scheme>() { pack_winograd<Product, Scheme>(w, out, args.threads); });

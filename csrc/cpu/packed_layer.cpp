@@ -40,7 +40,9 @@ void atoms_gradient(const Arguments& args, Tensor x, Tensor grad) {
     x = x_sample, grad = grad_sample;
   }
   const Sizes& form = args.integers("form");
-  run(form.at(8) ? "winograd_backward" : "fused_backward", args,
+  const bool narrow = BFloat16::kNative && args.integer("sample") && form.at(9);
+  const char* const winograd = narrow ? "winograd_backward_narrow" : "winograd_backward";
+  run(form.at(8) ? winograd : "fused_backward", args,
       {{"x", x},
        {"grad_y", grad},
        {"grad_x", Tensor{}},

@@ -26,14 +26,15 @@ struct Operands {
     float factors[kCount] = {};
     if constexpr (Product::kScaled) {
       _Pragma("GCC unroll 1") for (int i = 0; i < kCount; ++i) {
-        Floats squares[2 * kVectors] = {};
+        Floats sizes[2 * kVectors] = {};
         for (const float *at = run(i), *end = at + depth; at < end; at += 2 * kLine) {
           DNC_UNROLL for (int v = 0; v < 2 * kVectors; ++v) {
-            squares[v] += load(at + v * kStep) * load(at + v * kStep);
+            sizes[v] = Product::grow(sizes[v], load(at + v * kStep));
           }
         }
-        DNC_UNROLL for (int v = 1; v < 2 * kVectors; ++v) squares[0] += squares[v];
-        factors[i] = sum_lanes<float>(squares[0]);
+        const auto join = [](auto a, auto b) { return Product::join(a, b); };
+        DNC_UNROLL for (int v = 1; v < 2 * kVectors; ++v) sizes[0] = join(sizes[0], sizes[v]);
+        factors[i] = join_lanes<float>(sizes[0], join);
       }
       for (int i = 0; i < kCount; ++i) factors[i] = 1 / (found[i] = Product::unit(factors[i]));
     }
@@ -42,11 +43,8 @@ struct Operands {
       float* line = to;
       for (const float *at = run(i), *end = at + depth; at < end; line += kRows * kLine) {
         DNC_UNROLL for (int v = 0; v < kVectors; ++v, at += kPer * kStep) {
-          if constexpr (kPer == 1) {
-            store(line + v * kStep, load(at));
-          } else {
-            store(line + v * kStep, floats_of(Product::pair(load(at), load(at + kStep), factor)));
-          }
+          const Floats word = word_of<Product>([&](int j) { return load(at + j * kStep); }, factor);
+          store(line + v * kStep, kLifted<Product> ? floats_of(bits_of(word) ^ 0x80808080) : word);
         }
       }
     }
@@ -73,12 +71,14 @@ template <class Product>
 __attribute__((noinline)) void multiply_panels(const Operands<Product>& operands, int point,
                                                int rows, const float* panels, int channels,
                                                float* out, int64_t out_step, Lookahead& lookahead) {
-  const int64_t words = operands.words, points = operands.points, panel_step = (1 + words) * kWide;
+  constexpr int kHead = Layout<Product>::kHead;
+  const int64_t words = operands.words, points = operands.points;
+  const int64_t panel_step = (kHead + words) * kWide;
   const int64_t ahead_step = 4 * kWide / ceil_div(rows, kRows);
   const float* const data = operands.data + point * operands.point_step;
   const char** wanted = lookahead.next;
   for (int64_t w = 0; w == 0 || w < words; w += kChunk) {
-    const float* const first = panels + (1 + w) * kWide;
+    const float* const first = panels + (kHead + w) * kWide;
     const float* const end = first + std::min(kChunk, words - w) * kWide;
     const float* ahead = w + kChunk < words ? end : panels + kMostPanels * panel_step;
     for (int top = 0; top < rows; top += kRows) {
@@ -106,8 +106,9 @@ __attribute__((noinline)) void multiply_panels(const Operands<Product>& operands
               const float unit = Product::kScaled ? units[r * points] : 1;
               DNC_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
                 Floats sum = tile.sum(r, v);
-                if constexpr (Product::kScaled)
-                  sum = sum * load(panels + tile.place(v, panel_step)) * unit;
+                const float* const head = panels + tile.place(v, panel_step);
+                if (kLifted<Product> && !w) sum += load(head + kWide);
+                if constexpr (Product::kScaled) sum = sum * load(head) * unit;
                 store(to + v * kStep, w ? sum + load(to + v * kStep) : sum);
               }
             }

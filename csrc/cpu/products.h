@@ -1,5 +1,8 @@
-// The three kinds of product. An operand is a 32-bit word: one float32, or two narrow values whose
+// The kinds of product. An operand is a 32-bit word: one float32, or several narrow values whose
 // products are added. Each kind has its instruction and, for other processors, a model of it.
+//
+// A scaled kind has a unit for each row and column: grow() gathers their size, join() merges two
+// sizes, and unit() says what one integer step stands for. field() rounds a value into its bits.
 #pragma once
 
 #include <cmath>
@@ -14,6 +17,8 @@ using Words = Vec<uint32_t>;
 
 DNC_INLINE Words bits_of(Floats value) { return (Words)value; }
 DNC_INLINE Floats floats_of(Words bits) { return (Floats)bits; }
+
+constexpr float kRound = 3 << 22;  // adding it leaves the nearest integer in the lowest bits
 
 // add() does left += a · low and right += a · high. It is assembly, on copies of the sums, because
 // GCC keeps the sums in memory if an intrinsic gets them, or if assembly names an array's element.
@@ -40,13 +45,18 @@ struct Float32 {
 struct BFloat16 {
   static constexpr int kPerWord = 2;
   static constexpr bool kScaled = false;
+#if defined(DNC_AVX512) && defined(__AVX512BF16__)
+  static constexpr bool kNative = true;
+#else
+  static constexpr bool kNative = false;
+#endif
   using Sum = Floats;
 
   static float unit(float) { return 1; }
 
-  static DNC_INLINE Words pair(Floats low, Floats high, Floats) {
-    const auto rounded = [](Floats x) { return x == x ? bits_of(x) + 0x8000 : ~Words{}; };
-    return rounded(low) >> 16 | (rounded(high) & 0xffff0000);
+  static DNC_INLINE Words field(int index, Floats x, Floats) {
+    const Words rounded = x == x ? bits_of(x) + 0x8000 : ~Words{};
+    return index ? rounded & 0xffff0000 : rounded >> 16;
   }
 
   static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
@@ -72,14 +82,16 @@ struct Int16 {
   static constexpr float kLength = 32700;
   using Sum = Vec<int32_t>;
 
-  // What one integer step stands for. The floor covers values whose squares underflow.
+  static DNC_INLINE Floats grow(Floats squares, Floats x) { return squares + x * x; }
+  static DNC_INLINE auto join(auto a, auto b) { return a + b; }
+
+  // The floor covers values whose squares underflow.
   static DNC_INLINE float unit(float squares) {
     return std::sqrt(squares + 1e-36f) * (1 / kLength);
   }
 
-  static DNC_INLINE Words pair(Floats low, Floats high, Floats factor) {
-    constexpr float kRound = 3 << 22;  // adding it leaves the nearest integer in the lowest bits
-    return (bits_of(low * factor + kRound) & 0xffff) | bits_of(high * factor + kRound) << 16;
+  static DNC_INLINE Words field(int index, Floats x, Floats factor) {
+    return (bits_of(x * factor + kRound) & 0xffff) << 16 * index;
   }
 
   static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
@@ -102,6 +114,59 @@ struct Int16 {
   }
 };
 
+// Each row and each column is scaled to the largest value 127. That errs by a few percent, so it
+// serves only a gradient that is an estimate anyway. The instruction takes rows as unsigned, so
+// they are raised by kLift, and each column holds what takes that out again.
+struct Int8 {
+  static constexpr int kPerWord = 4, kLift = 128;
+  static constexpr bool kScaled = true;
+  using Sum = Vec<int32_t>;
+
+  static DNC_INLINE Floats grow(Floats most, Floats x) {
+    return join(most, floats_of(bits_of(x) & 0x7fffffff));
+  }
+  template <class Vector>
+  static DNC_INLINE Vector join(Vector a, Vector b) {
+    using Bits = decltype(a < b);  // compared as integers, NaN is the largest
+    return (Vector)((Bits)a < (Bits)b ? (Bits)b : (Bits)a);
+  }
+  static DNC_INLINE float unit(float most) { return (most + 1e-30f) * (1.f / 127); }
+
+  static DNC_INLINE Words field(int index, Floats x, Floats factor) {
+    return (bits_of(x * factor + kRound) & 0xff) << 8 * index;
+  }
+
+  static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
+    Sum l = left, r = right;
+#if defined(DNC_AVX512) && defined(__AVX512VNNI__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(l) : "v"(a), "v"(low));
+    asm("vpdpbusd %2, %1, %0" : "+v"(r) : "v"(a), "v"(high));
+#else
+    _Pragma("GCC unroll 1") for (int i = 0; i < 4; ++i, a <<= 8, low <<= 8, high <<= 8) {
+      l += (Sum)(a >> 24) * ((Sum)low >> 24), r += (Sum)(a >> 24) * ((Sum)high >> 24);
+    }
+#endif
+    left = l, right = r;
+  }
+};
+
+template <class Product>
+constexpr bool kLifted = requires { Product::kLift; };
+
+// The word of value(0), value(1) and so on.
+template <class Product, class Value>
+DNC_INLINE Floats word_of(Value value, Floats factor) {
+  if constexpr (Product::kPerWord == 1) {
+    return value(0);
+  } else {
+    Words word = {};
+    DNC_UNROLL for (int i = 0; i < Product::kPerWord; ++i) {
+      word |= Product::field(i, value(i), factor);
+    }
+    return floats_of(word);
+  }
+}
+
 // Calls body.operator()<Product>() for the index of a name in ops/packed/'s PRODUCTS.
 template <class Body>
 void with_product(int64_t index, Body body) {
@@ -109,6 +174,12 @@ void with_product(int64_t index, Body body) {
   if (index == 1) return body.template operator()<BFloat16>();
   require(index == 2, "unknown product");
   body.template operator()<Int16>();
+}
+
+// The same for a pass that may be backward, where the next index is Int8.
+template <class Body>
+void with_any_product(int64_t index, Body body) {
+  index == 3 ? body.template operator()<Int8>() : with_product(index, body);
 }
 
 }  // namespace dnc::cpu

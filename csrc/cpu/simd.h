@@ -23,7 +23,8 @@
 #define DNC_AVX512
 #endif
 
-#define DNC_INLINE inline __attribute__((always_inline))
+#define DNC_ALWAYS __attribute__((always_inline))
+#define DNC_INLINE inline DNC_ALWAYS
 #define DNC_UNROLL _Pragma("GCC unroll 64")
 
 namespace dnc::cpu {
@@ -94,17 +95,22 @@ DNC_INLINE void finish_streaming() {
 #endif
 }
 
-// Adds the upper half to the lower until one lane is left.
-template <class T, int kBytes = kVectorBytes, class Vector>
-DNC_INLINE T sum_lanes(Vector value) {
-  if constexpr (kBytes == 2 * sizeof(T)) {
-    return value[0] + value[1];
+// Joins the upper half to the lower until one lane is left.
+template <class T, int kBytes = kVectorBytes, class Vector, class Join>
+DNC_INLINE T join_lanes(Vector value, Join join) {
+  if constexpr (kBytes == sizeof(T)) {
+    return value[0];
   } else {
     typedef T Half __attribute__((vector_size(kBytes / 2)));
     Half halves[2];
     std::memcpy(halves, &value, kBytes);
-    return sum_lanes<T, kBytes / 2>(halves[0] + halves[1]);
+    return join_lanes<T, kBytes / 2>(join(halves[0], halves[1]), join);
   }
+}
+
+template <class T>
+DNC_INLINE T sum_lanes(Vec<T> value) {
+  return join_lanes<T>(value, [](auto a, auto b) { return a + b; });
 }
 
 // Calls body(first channel, count) for each vector of a row. Whole vectors get a constant count.

@@ -46,10 +46,8 @@ struct Stem : Shape {
       store(to, units);
       for (int64_t i = 0; i < kernel_h; ++i) {
         for (int64_t d = 0; d < run; d += kPer) {
-          Floats word = tap(i, d) / units;
-          if constexpr (kPer == 2)
-            word = floats_of(Product::pair(word, tap(i, d + 1) / units, broadcast(1.f)));
-          store(to += kWide, word);
+          const auto value = [&](int j) { return tap(i, d + j) / units; };
+          store(to += kWide, word_of<Product>(value, broadcast(1.f)));
         }
       }
     }
@@ -83,8 +81,8 @@ struct Stem : Shape {
               store(to + at, values, n);
             } else {
               typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
-              const Words pairs = Product::pair(values, Floats{}, broadcast(1 / unit));
-              const Halves halves = __builtin_convertvector(pairs, Halves);
+              const Words fields = Product::field(0, values, broadcast(1 / unit));
+              const Halves halves = __builtin_convertvector(fields, Halves);
               std::memcpy(to + at, &halves, std::min<size_t>(2 * n, sizeof halves));
             }
           });
@@ -130,9 +128,8 @@ struct Stem : Shape {
     }
     for (int64_t at = 0; at < out_w; ++at, out += channels) {
       const int64_t left = at * window_stride - window_pad, right = std::min(left + window, conv_w);
-      const float *const from = sofar + std::max<int64_t>(left, 0) * width, *const to =
-                                                                                sofar +
-                                                                                right * width;
+      const float* const from = sofar + std::max<int64_t>(left, 0) * width;
+      const float* const to = sofar + right * width;
       for_vectors<float>(
           channels, DNC_VECTOR_BODY(c, n) {
             Floats best = load(from + c);

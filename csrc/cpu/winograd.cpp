@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "conv_params.h"
-#include "panel.h"
+#include "register_tile.h"
 #include "winograd_schemes.h"
 
 namespace dnc::cpu {
@@ -30,7 +30,32 @@ struct Problem {
   const float* bias = nullptr;
   const float* x = nullptr;  // laid out as the target; set if grad_atoms is
   float* grad_atoms = nullptr;
+  bool narrow = false;  // without a target, grad_atoms may come from bfloat16 products
 };
+
+// Rewrites rows (count, kWidth) so that row i holds rows 2i and 2i + 1, as pairs of bfloat16.
+template <int kWidth>
+void pair_rows(float* rows, int64_t count) {
+  for (int64_t i = 0; i < count; i += 2) {
+    DNC_UNROLL for (int at = 0; at < kWidth; at += kStep) {
+      const auto value = [&](int j) {
+        return i + j < count ? load(rows + (i + j) * kWidth + at) : Floats{};
+      };
+      store(rows + i / 2 * kWidth + at, word_of<BFloat16>(value, Floats{}));
+    }
+  }
+}
+
+// out (kDepth, panel) = sourceᵀ · x, for paired rows (pairs, kDepth) and (pairs, panel).
+void multiply_pairs(const float* source, const float* x, int64_t pairs, float* out) {
+  for (int s = 0; s < kDepth; s += 8) {
+    RegisterTile<BFloat16, 8, 1> tile;
+    for (int64_t t = 0; t < pairs; ++t) tile.add(source + t * kDepth + s, 1, x + t * kWide, 0);
+    DNC_UNROLL for (int i = 0; i < 8 * kPanelVectors; ++i) {
+      store(out + s * kWide + i * kStep, tile.sum(i / kPanelVectors, i % kPanelVectors));
+    }
+  }
+}
 
 // One thread's buffers, and the steps of its work on a block of tiles.
 template <class Scheme>
@@ -72,6 +97,9 @@ class Worker {
                                           source_step_);
       }
     }
+    for (int64_t i = 0; p_.narrow && i < ceil_div(p_.sources, kDepth) * kPoints; ++i) {
+      pair_rows<kDepth>(source_ + i * source_step_, count);
+    }
   }
 
   void run_panel(int64_t t0, Vec<float>* grad_atoms) {
@@ -93,7 +121,10 @@ class Worker {
           multiply<float>({source, kDepth, 1}, filters, count_, depth,
                           target_ + point * panel_step_, kWide, s0 > 0);
         }
-        if (grad_atoms) {  // the filters' gradient takes their place
+        if (p_.narrow) {
+          if (!s0) pair_rows<kWide>(x_ + point * panel_step_, count_);
+          multiply_pairs(source, x_ + point * panel_step_, ceil_div(count_, 2), filters);
+        } else if (grad_atoms) {  // the filters' gradient takes their place
           multiply<float>({source, 1, kDepth}, x_ + point * panel_step_, depth, count_, filters,
                           kWide, false);
         }
@@ -312,8 +343,9 @@ DNC_KERNEL(winograd_forward) {
   convolve(p, problem, args.threads);
 }
 
-DNC_KERNEL(winograd_backward) {
+static void run_backward(const Arguments& args, bool narrow) {
   const BackwardParams<float> p(args);
+  require(!narrow || (p.grad_atoms && !p.grad_x), "narrow products serve the atoms alone");
   std::vector<float> flipped(p.atoms, p.atoms + p.num_atoms * p.taps);
   require(p.taps == kTaps, "winograd needs a 3x3 kernel");
   flip(flipped.data(), p.num_atoms);
@@ -330,9 +362,13 @@ DNC_KERNEL(winograd_backward) {
                         .source_step = int64_t{p.in_channels} * p.num_atoms,
                         .target_step = p.num_atoms,
                         .x = p.x,
-                        .grad_atoms = p.grad_atoms};
+                        .grad_atoms = p.grad_atoms,
+                        .narrow = narrow};
   convolve(p, problem, args.threads);
   if (p.grad_atoms) flip(p.grad_atoms, p.num_atoms);
 }
+
+DNC_KERNEL(winograd_backward) { run_backward(args, false); }
+DNC_KERNEL(winograd_backward_narrow) { run_backward(args, true); }
 
 }  // namespace dnc::cpu

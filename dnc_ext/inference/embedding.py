@@ -18,7 +18,8 @@ from dnc_ext.progress import Progress, progress_bar
 
 # Input pixels in a batch: enough to fill a GPU and, on a CPU, to pay for reading the filters.
 GPU_BATCH_PIXELS = 256 * 224 * 224
-CPU_BATCH_PIXELS = 24 * 224 * 224
+CPU_BATCH_PIXELS = 16 * 224 * 224
+REUSED_BYTES = 31 * 2**20  # glibc reuses blocks up to the largest yet freed, if under 32 MiB
 MAX_FEATURE_BYTES = 4 * 2**30
 ROWS = 4096  # of features, worked on at a time
 
@@ -149,6 +150,7 @@ def run_batches(
     elif batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
     batches = images.batches(spec, batch_size, progress=progress)
+    torch.empty(REUSED_BYTES, dtype=torch.uint8)  # else fresh pages take a tenth of a CPU's time
     with models.evaluating(model), progress_bar("Embedding", len(images), progress) as advance:
         for batch in batches:
             yield run(spec.normalize(batch.to(device)).to(dtype))

@@ -31,8 +31,8 @@ class FastPath(nn.Module):
     """Calls `model` through a graph, traced anew when its modules, modes or hooks change.
 
     The model's modules are shared and left as they are; those with hooks run as themselves.
-    `estimate` lets the atoms' gradient come from a weighted sample of the batch. `fixed`
-    promises that nothing writes to the weights while this lives, so they are looked at only once.
+    `estimate` lets gradients come from narrower products, and the atoms' from part of the batch.
+    `fixed` promises that nothing writes to the weights while this lives, so they are read once.
     """
 
     def __init__(

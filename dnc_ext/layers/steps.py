@@ -11,6 +11,7 @@ from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.ops.conv import Plan
 from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
+from dnc_ext.ops.precision import multiplies_bytes
 from dnc_ext.ops.private_torch import pre_hooks, under_torch_func
 from dnc_ext.ops.stem import can_pool_stem, pooled_stem
 
@@ -34,6 +35,10 @@ class Packing:
         if module not in self.caches:
             self.caches[module] = FilterCache(self.fixed)
         return self.caches[module]
+
+    @property
+    def coarse(self) -> bool:
+        return self.estimate and self.precision == "int16" and multiplies_bytes()
 
     def sample(self, images: int) -> int:
         return images // SAMPLING if self.estimate and images // SAMPLING >= LEAST_SAMPLE else 0
@@ -93,7 +98,7 @@ def _packed(
     shape = images, channels, *form.out_size(size)
     if min(shape) < 1 or (residual is not None and residual.shape != shape):
         return None
-    layer = Layer(form, packing.cache(module), activation, packing.sample(images))
+    layer = Layer(form, packing.cache(module), activation, packing.sample(images), packing.coarse)
     y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = form.kernel
     if divided:

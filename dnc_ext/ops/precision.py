@@ -1,5 +1,7 @@
 """What a precision's name means on a device."""
 
+from functools import cache
+
 import torch
 
 from dnc_ext.errors import require_one_of
@@ -34,6 +36,12 @@ def packs_products(precision: str, device: torch.device) -> bool:
         and not (precision == "bfloat16" and _has_matrix_unit())
         and native.available(device)
     )
+
+
+@cache
+def multiplies_bytes() -> bool:
+    """Whether the CPU has VNNI, which does twice as many 8-bit products as 16-bit ones."""
+    return targets.cpu_isa() in ("avx512_vnni", "avx512_bf16")
 
 
 def _has_matrix_unit() -> bool:

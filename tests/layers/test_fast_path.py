@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.layers.fast_path import FastPath
-from dnc_ext.ops.precision import resolve_precision
+from dnc_ext.ops.precision import multiplies_bytes, resolve_precision
 
 
 def shaken(model):
@@ -163,6 +163,16 @@ def test_an_estimate_changes_only_the_atoms_gradient_and_little():
     errors = [(a - b).norm() / b.norm() for a, b in zip(estimated, exact, strict=True)]
     assert all(0 < error < 0.3 for error in errors[:2])
     assert errors[2] == 0
+
+
+def test_only_an_estimate_runs_backward_in_8_bits():
+    model, x = divided_resnet(), torch.randn(4, 3, 32, 32)
+    estimated, exact = (
+        torch.autograd.grad(FastPath(model, "auto", estimate)(x).sum(), model.bn1.weight)[0]
+        for estimate in (True, False)
+    )
+    assert (estimated - exact).norm() < 0.1 * exact.norm()
+    assert estimated.equal(exact) != multiplies_bytes()
 
 
 def test_a_convolution_with_a_pre_hook_stays_packed():

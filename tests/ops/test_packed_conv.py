@@ -115,7 +115,49 @@ def test_random_shapes(precision, channels, size, options):
     check(precision, 3, *channels, size, options)
 
 
+def check_coarse(batch, c, n, size, options=PLAIN, *_):
+    """Filters with a mean, and gradients of any size, try the offsets and the units."""
+    x = torch.randn(batch, c, *size, requires_grad=True)
+    weight = torch.randn(n, c, *options[:2]) + 0.5
+    y = convolve(x, weight, "int16", options, coarse=True)
+    expected = F.conv2d(x.double(), weight.double(), None, options[2:4], options[4:6], options[6:])
+    grad = torch.randn_like(y) * 10.0 ** torch.randint(-9, 9, (batch, 1, 1, 1))
+    found, wanted = (torch.autograd.grad(out, x, grad)[0].flatten(1) for out in (y, expected))
+    errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
+    assert 1e-3 < errors.max() < (0.08 if options == PLAIN else 0.03)
+
+
+def test_8_bit_gradients_are_within_a_few_percent(threads):
+    for case in CASES:
+        check_coarse(*case)
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_8_bit_gradients_keep_zeros_and_what_is_not_finite(value):
+    x, grad = torch.randn(2, 16, 4, 4, requires_grad=True), torch.zeros(2, 32, 4, 4)
+    grad[0, 5, 1, 1] = value
+    y = convolve(x, torch.randn(32, 16, 3, 3), "int16", coarse=True)
+    (found,) = torch.autograd.grad(y, x, grad)
+    assert found[1].abs().max() < 1e-20
+    assert found[0, :, :3, :3].isfinite().any() == (value == 0)
+
+
+@pytest.mark.parametrize(("batch", "size"), [(3, (9, 7)), (1, (2, 2)), (150, (4, 4))])
+def test_the_atoms_gradient_from_bfloat16_products(batch, size):
+    x, grad = torch.randn(batch, 48, *size), torch.randn(batch, 80, *size)
+    atoms, weight, found = torch.randn(7, 3, 3), torch.randn(80, 48, 7), torch.empty(7, 3, 3)
+    maps = {"x": rows(x), "grad_y": rows(grad), "grad_x": None, "grad_atoms": found}
+    steps = dict.fromkeys(("stride", "padding", "dilation"), (1, 1))
+    native.launch(
+        "winograd_backward_narrow", **maps, atoms=atoms, coefficients=weight, **steps, groups=1
+    )
+    kernel = torch.nn.grad.conv2d_weight(x.double(), (80, 48, 3, 3), grad.double(), padding=1)
+    assert_near(found, torch.einsum("nck,ncij->kij", weight.double(), kernel), 3e-2)
+
+
 def check_each_product():
+    check_coarse(2, 48, 80, (5, 6))
+    check_coarse(2, 20, 37, (5, 6), (3, 3, 2, 2, 1, 1, 1, 1))
     for precision in PRODUCTS:
         check(precision, 2, 48, 80, (5, 6))
         check(precision, 10, 16, 16, (2, 2))

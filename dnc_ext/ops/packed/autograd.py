@@ -11,7 +11,7 @@ from torch.nn.grad import conv2d_weight
 from dnc_ext.ops.norm import Norm
 from dnc_ext.ops.packed import operators
 from dnc_ext.ops.packed.filters import FilterCache, Key
-from dnc_ext.ops.packed.form import Form
+from dnc_ext.ops.packed.form import INT8, Form
 
 MOST_WIDE_BYTES = 2**24  # of an input that is saved for an estimate; a larger one as bfloat16
 
@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     cache: FilterCache
     activation: str | None = None  # "gelu" goes with no norm and no residual
     sample: int = 0  # the images that the atoms' gradient is estimated from, or 0 for all
+    coarse: bool = False  # whether the input's gradient may come from 8-bit products
 
 
 def packed_conv(
@@ -89,6 +90,7 @@ class _PackedConv(torch.autograd.Function):
         grad_y, grad_twin = grads if grads[0] is not None else reversed(grads)
         if grad_y is None:
             return (None,) * len(needs)
+        form = form._replace(product=INT8) if layer.coarse else form
         atoms, x, weight, trace, norm_weight, variance = ctx.saved_tensors
         saved = atoms, None if x is None else x.float(), weight, trace, norm_weight, variance
         epilogue = needs.bias or not (grad_twin is trace is norm_weight is None)

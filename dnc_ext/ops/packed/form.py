@@ -7,6 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 PRODUCTS = ("float32", "bfloat16", "int16")
+INT8 = len(PRODUCTS)  # one more, for a backward pass alone
+PER_WORD = (1, 2, 2, 4)
 POINTS = {1: 1, 2: 9, 4: 36}  # the products for a tile of each side
 LINE, WIDEST_PANEL = 16, 32
 
@@ -21,7 +23,7 @@ class Form(NamedTuple):
     dilation_h: int
     dilation_w: int
     tile: int  # the side of Winograd's tiles, or 0 for the direct form
-    product: int  # an index of PRODUCTS
+    product: int  # an index of PRODUCTS, or INT8
 
     @staticmethod
     def choose(
@@ -51,8 +53,8 @@ class Form(NamedTuple):
         """In 32-bit words."""
         sources, targets = (out_channels, in_channels) if backward else (in_channels, out_channels)
         taps = [1] * POINTS[self.tile] if self.tile else self._taps_by_phase(backward)
-        in_line = LINE * (2 if self.narrow else 1)
-        rows = sum(1 + LINE * math.ceil(count * sources / in_line) for count in taps)
+        in_line, head = LINE * PER_WORD[self.product], 1 + (self.product == INT8)
+        rows = sum(head + LINE * math.ceil(count * sources / in_line) for count in taps)
         return rows * WIDEST_PANEL * math.ceil(targets / WIDEST_PANEL)
 
     def _taps_by_phase(self, backward: bool) -> list[int]:
