@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -12,18 +13,22 @@ from dnc_ext.data import Images, ImageSet, PixelStore, as_image_set
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.files import StrPath
-from dnc_ext.models import InputSpec, unwrapped
+from dnc_ext.inference.embedding import embed, require_finite
+from dnc_ext.models import InputSpec, device_of, unwrapped
 from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.byol import BYOL
 from dnc_ext.recipes.distillation import DynamicDistillation
+from dnc_ext.recipes.neighbors.advice import Advice, check_support
+from dnc_ext.recipes.neighbors.density import well_spread
+from dnc_ext.recipes.neighbors.outside import Outside, TeacherLike
 from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
 from dnc_ext.recipes.simclr import SimCLR
 from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.recipes.startup import Startup
-from dnc_ext.settings import between
+from dnc_ext.settings import MOST_IMAGES, between
 from dnc_ext.training.checkpoint import earlier_findings
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Recipe, Settings
@@ -55,6 +60,10 @@ def conform(
     protocol: str = "paper",
     precision: str = "auto",
     far: float | None = None,
+    teacher: TeacherLike | Outside | None = None,
+    teacher_size: int | None = None,
+    support: Images | None = None,
+    max_images: int | None = None,
     source: Images | None = None,
     source_classifier: nn.Linear | None = None,
     checkpoint: StrPath | None = None,
@@ -77,6 +86,12 @@ def conform(
         min_crop: The smallest share of an image's area in a view.
         precision: Of the products: "float32", "bfloat16", or "auto" for the device's fastest.
         far: For "neighbors": 0 to 1, in place of its judgement of how far the domain is.
+        teacher: For "neighbors": another model that describes the images once, by name or itself;
+            or its features, as (N, d) in the order of `images` or as a file from `dnc embed`.
+        teacher_size: Its input's side. By default its own, but at most 224 if it is given by name.
+        support: For "neighbors": labeled images, which choose how much of the change is kept.
+        max_images: For "neighbors": look at every image, and train on a well-spread choice of so
+            many, up to 8,192. By default it takes a random 4,096.
         source, source_classifier: For "startup" and "dynamic-distillation": labeled images of the
             model's own domain, and optionally its classifier for them.
         checkpoint: A file to save to now and then. The same call resumes from it.
@@ -101,14 +116,24 @@ def conform(
         raise InputError(f"far must be from 0 to 1, and is for the recipe neighbors; got {far}")
     check_precision(precision)
     check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
-    images = bank_of(as_image_set(images), recipe)
+    check_advice(recipe, teacher, teacher_size, support, max_images)
+    progress, earlier = distributed.leads() and progress, earlier_findings(checkpoint)
+    images, support = as_image_set(images), None if support is None else as_image_set(support)
+    if not (teacher is None or isinstance(teacher, Outside)):
+        teacher = Outside(teacher, teacher_size, images)
+    if support is not None:
+        check_support(support)
+    if max_images:
+        images = surveyed(images, model, size, max_images, progress)
+    images = bank_of(images, recipe, max_images)
     spec = images.input_spec(model, size, widen=True)
     between(3).require("size", spec.size)
     source = _checked_source(recipe, source, source_classifier)
     theirs = source.input_spec(model, size) if source else spec  # which keeps its own range
     if theirs.channels != spec.channels:
         raise InputError(f"the recipe {recipe} takes three bands, as in --bands 4,3,2")
-    progress, earlier = distributed.leads() and progress, earlier_findings(checkpoint)
+    if support is not None:
+        support.store(spec, progress=progress)  # so that a bad file is refused now
     pixels = images.store(spec, progress=progress)
     screened = _screened(pixels, checkpoint, earlier)
     pixels = only(pixels, screened.kept)
@@ -127,9 +152,14 @@ def conform(
         far=far,
         earlier=earlier,
     )
+    advice = Advice(support=support)
+    if teacher is not None:
+        features = teacher.features(images, device_of(model), progress)[screened.kept]
+        advice = Advice(features, teacher.identity or features, support)
     with taking(model, spec):
         student = Student(model, pixels, spec, precision)
-        extra = [_source(source, student, theirs, source_classifier, progress)] if source else []
+        extra: list[Any] = [advice] if issubclass(kind, Neighbors) else []
+        extra += [_source(source, student, theirs, source_classifier, progress)] if source else []
         with student.modes(live_statistics=False):
             chosen = kind(student, settings, *extra)
         chosen.findings.update(screened.counts())
@@ -205,9 +235,32 @@ def check_protocol(recipe: str, protocol: str) -> None:
         raise InputError(f"only simclr and byol have the protocol {protocol!r}, not {recipe}")
 
 
-def bank_of(images: ImageSet, recipe: str) -> ImageSet:
+def check_advice(
+    recipe: str, teacher: object, teacher_size: int | None, support: object, max_images: int | None
+) -> None:
+    between(3).check("teacher_size", teacher_size)
+    between(2, MOST_IMAGES).check("max_images", max_images)
+    if teacher_size and teacher is None:
+        raise InputError("the teacher's size is given, but no teacher")
+    given = {"teacher": teacher, "support": support, "max_images": max_images}
+    for name, value in given.items():
+        if value is not None and not issubclass(_kind(recipe), Neighbors):
+            raise InputError(f"only the recipe neighbors takes {name}, not {recipe}")
+
+
+def surveyed(
+    images: ImageSet, model: nn.Module, size: int | None, count: int, progress: Progress
+) -> ImageSet:
+    """A well-spread choice of `count` images, after one pass of the model over all of them."""
+    if len(images) <= count:
+        return images
+    features = require_finite(embed(model, images, size=size, precision="auto", progress=progress))
+    return images.subset(distributed.shared(well_spread(features, count)))
+
+
+def bank_of(images: ImageSet, recipe: str, max_images: int | None = None) -> ImageSet:
     """The images that the recipe trains on: all, or a fixed random choice."""
-    limit = _kind(recipe).max_images
+    limit = max_images or _kind(recipe).max_images
     if len(images) < 2:
         raise InputError(f"conform needs at least 2 images, but got {len(images)}")
     return images.split(limit)[0] if limit and len(images) > limit else images

@@ -13,6 +13,7 @@ from dnc_ext.errors import InputError
 
 RESULT_FORMAT = 1
 DEFAULT_MODEL = "resnet18.a1_in1k"
+MOST_IMAGES = 8192  # that `neighbors` can describe in 4 GB
 
 
 class Rule(NamedTuple):

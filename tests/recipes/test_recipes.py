@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from scipy.special import log_softmax, softmax
 from sklearn.decomposition import PCA
+from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
 from dnc_ext.recipes.losses import neighbor_loss, neighbor_targets, nt_xent
-from dnc_ext.recipes.neighbors import graph, guard
+from dnc_ext.recipes.neighbors import density, graph, guard
 from dnc_ext.recipes.neighbors import teacher as teacher_module
 from dnc_ext.recipes.neighbors.describe import Description
 from dnc_ext.recipes.neighbors.judge import judge
-from dnc_ext.recipes.neighbors.teacher import build_teacher
+from dnc_ext.recipes.neighbors.teacher import first_teacher
 
 
 def unit_rows(rows, width):
@@ -67,24 +68,52 @@ def clustered(width):
     return unit_rows(10, width).repeat(9, 1) + 0.01 * unit_rows(90, width)
 
 
-def test_judge_is_far_only_when_inner_layers_know_better():
-    def views(inner, output):
-        """What is clustered stays so in the mirror; the rest is drawn again."""
-        return [
-            Description(
-                [unit_rows(90, 32) if inner is None else inner] * 3,
-                [],
-                unit_rows(90, 16) if output is None else output,
-            )
-            for _ in range(2)
-        ]
+def test_judge_is_far_only_when_the_output_echoes_the_inner_layers():
+    insides, news = clustered(32), clustered(16)[torch.randperm(90)]
 
-    far, near = judge(*views(clustered(32), None)), judge(*views(None, clustered(16)))
+    def judged(output, means=(insides,) * 6, rows=90):
+        return judge(*(Description(means, [], output()) for _ in range(2)), torch.arange(rows))
+
+    def echo():
+        return insides + 1.5 * unit_rows(90, 32)  # other noise in the mirror
+
+    far, near = judged(echo), judged(lambda: news)
     assert (far.far, near.far, near.stability) == (1, 0, 1)
-    assert far.stability < 0.2
-    no_inner_layer = Description([], [], clustered(16))
-    assert judge(no_inner_layer, no_inner_layer).far == 0
-    assert judge(*(view.subset(slice(7)) for view in views(clustered(32), None))).far == 0
+    assert far.stability < 0.8
+    assert judged(echo, means=()).far == judged(echo, rows=7).far == 0
+
+
+def skewed():
+    """400 rows of one class and 10 each of ten others, all as widely spread."""
+    labels = torch.cat([torch.zeros(400), torch.arange(1, 11).repeat(10)]).long()
+    return unit_rows(11, 32)[labels] + 0.3 * unit_rows(500, 32), labels
+
+
+@pytest.mark.parametrize("far", [0, 1])
+def test_the_draw_evens_out_a_common_class_and_leaves_even_ones(far):
+    def shares(rows, labels):
+        return torch.bincount(labels, first_teacher(Description([rows], [], rows), far).weights)
+
+    rows, labels = skewed()
+    assert shares(rows, labels)[0] < 0.4
+    assert shares(rows[400:], labels[400:] - 1).tolist() == pytest.approx([0.1] * 10, abs=0.04)
+
+
+def test_a_well_spread_choice_holds_the_rare_classes():
+    rows, labels = skewed()
+    chosen = density.well_spread(rows, 80)
+    assert len(set(chosen)) == 80
+    assert (labels[chosen] > 0).sum() > 40  # 16 in a random one
+    assert len(density.well_spread(torch.ones(9, 4), 3)) == 3
+
+
+def test_separation_matches_sklearns_area_under_the_curve():
+    vectors, labels = unit_rows(13, 4), torch.tensor([0, 1, 2] * 4 + [3])
+    same, similarity = (
+        off_diagonal(x.numpy()) for x in (labels[:, None] == labels, vectors @ vectors.T)
+    )
+    expected = np.mean([roc_auc_score(same[row], similarity[row]) for row in range(12)])
+    assert guard.separation(vectors, labels) == pytest.approx(expected)
 
 
 def test_whitening_matches_sklearn_pca(monkeypatch):
@@ -94,18 +123,27 @@ def test_whitening_matches_sklearn_pca(monkeypatch):
     expected = normalize(pca.fit_transform(rows) / pca.singular_values_**0.5)
     found = teacher_module.whiten(rows)
     np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-6)
+    # A weight counts as copies do.
+    copies = torch.randint(1, 4, (80,))
+    found = teacher_module.whiten(rows, copies.double() / copies.sum()).repeat_interleave(copies, 0)
+    expected = teacher_module.whiten(rows.repeat_interleave(copies, 0))
+    np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-6)
 
 
 @pytest.mark.parametrize("far", [0, 0.4, 1])
-def test_teacher_matches_the_dense_formula(far):
+def test_teacher_matches_the_dense_formula(far, monkeypatch):
+    monkeypatch.setattr(teacher_module, "rarity", lambda *_: None)  # an even first guess
     description = Description([unit_rows(64, 9)], [unit_rows(64, 9)], unit_rows(64, 5))
-    teacher = build_teacher(description, far)
+    teacher = first_teacher(description, far)
     inner = teacher_module.whiten(description.inner())
     dense = np.hstack([far**0.5 * inner, (1 - far) ** 0.5 * description.outer()])
     links = np.eye(64)[graph.nearest(torch.from_numpy(dense), 3, discount_hubs=True)].sum(1)
     for _ in range(round(8 * far)):
         dense = normalize(((links + links.T) / 2 + np.eye(64)) @ dense)
     dense = normalize(dense - dense.mean(0))
+    weights = 1 / np.exp((dense @ dense.T - 1) / 0.2).sum(1)
+    np.testing.assert_allclose(teacher.weights, weights / weights.sum())
+    dense = normalize(dense - np.average(dense, 0, weights))
     similarity = dense @ dense.T
     np.testing.assert_allclose(teacher.vectors @ teacher.vectors.T, similarity, atol=1e-10)
     assert teacher.partners[:, 0].tolist() == list(range(64))

@@ -89,8 +89,9 @@ def describe(
     return Description(statistics[::2], statistics[1::2], output)
 
 
-def centred(rows: Tensor) -> Tensor:
-    return F.normalize(rows - rows.mean(0))
+def centred(rows: Tensor, weights: Tensor | None = None) -> Tensor:
+    """As unit rows. Any `weights` (N,) sum to 1."""
+    return F.normalize(rows - (rows.mean(0) if weights is None else weights @ rows))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -69,18 +69,29 @@ def overlap(neighbors: Tensor, others: Tensor) -> float:
     return int((neighbors[:, :, None] == others[:, None]).sum()) / neighbors.numel()
 
 
+class Links:
+    """Each row's `count` nearest, with hubs discounted. A link counts half in each direction."""
+
+    def __init__(self, vectors: Tensor, count: int) -> None:
+        self.chosen = nearest(vectors, count, discount_hubs=True)
+        # The choosers of each row, as one list with offsets: a gather has no atomics to vary a sum.
+        rows, order = self.chosen.flatten().sort(stable=True)
+        self.choosers = order // count
+        self.offsets = torch.searchsorted(rows, _own_index(self.chosen)[:, 0])
+
+    def gather(self, values: Tensor) -> Tensor:
+        """(N, d): each row's own value, plus those of the rows that it is linked to."""
+        linked = F.embedding_bag(self.chosen, values, mode="sum")
+        linked += F.embedding_bag(self.choosers, values, self.offsets, mode="sum")
+        return values + linked / 2
+
+
 def smooth(vectors: Tensor, count: int, rounds: int) -> Tensor:
-    """Adds to each row half of each row that it chose and of each that chose it, `rounds` times."""
-    if rounds == 0:
-        return vectors
-    neighbors = nearest(vectors, count, discount_hubs=True)
-    # The choosers of each row, as one list with offsets: a gather has no atomics to vary a result.
-    chosen, links = neighbors.flatten().sort(stable=True)
-    choosers, offsets = links // count, torch.searchsorted(chosen, _own_index(neighbors)[:, 0])
-    for _ in range(rounds):
-        linked = F.embedding_bag(neighbors, vectors, mode="sum")
-        linked += F.embedding_bag(choosers, vectors, offsets, mode="sum")
-        vectors = F.normalize(vectors + linked / 2)
+    """Unit rows, after gathering along their `Links` so many times."""
+    if rounds:
+        links = Links(vectors, count)
+        for _ in range(rounds):
+            vectors = F.normalize(links.gather(vectors))
     return vectors
 
 

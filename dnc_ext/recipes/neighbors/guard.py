@@ -1,11 +1,12 @@
-"""Keeps adaptation from undoing what the source model knew, without labels."""
+"""Keeps adaptation from undoing what the source model knew."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from dnc_ext.recipes.neighbors.describe import Description, centred
+from dnc_ext.data import PixelStore
+from dnc_ext.recipes.neighbors.describe import centred
 from dnc_ext.recipes.neighbors.graph import nearest
 from dnc_ext.training.student import Student
 
@@ -24,20 +25,11 @@ class Guard:
     The more stable the source's neighbours were, the more it knew, and the higher the floor.
     """
 
-    def __init__(
-        self,
-        student: Student,
-        rows: Tensor,
-        upright: Description,
-        mirrored: Description,
-        stability: float,
-    ) -> None:
-        """The descriptions are those of the student's images at `rows`."""
+    def __init__(self, student: Student, pairs: Tensor, stability: float) -> None:
+        """`pairs` (pairs, 2) are positions among the student's images."""
         self.student = student
         self.floor = min(max(FLOOR_SLOPE * stability + FLOOR_OFFSET, LOWEST_FLOOR), HIGHEST_FLOOR)
-        pairs = sure_pairs(upright.outer(), mirrored.outer())
-        pairs = pairs[:: math.ceil(max(len(pairs), 1) / MOST_PAIRS)]
-        self.images, self.pairs = rows[pairs].unique(return_inverse=True)
+        self.images, self.pairs = pairs.unique(return_inverse=True)
         self.weights = [weight for weight in student.model.parameters() if weight.requires_grad]
         self.source = [weight.detach().clone() for weight in self.weights]
 
@@ -59,6 +51,20 @@ class Guard:
                 break
         return share, found
 
+    def follow(self, pixels: PixelStore, labels: Tensor) -> tuple[float, float, float]:
+        """Keeps the largest of the shares that tell these images' classes apart best.
+
+        Returns the share, its `separation`, and the source model's.
+        """
+        trained, found = [weight.detach().clone() for weight in self.weights], {}
+        for share in SHARES:
+            self.blend(trained, share)
+            passes = pixels.to(self.student.device).split(self.student.images.pass_size)
+            features = torch.cat([self.student.outputs(part) for part in passes])
+            found[share] = separation(centred(features).cpu(), labels)
+        self.blend(trained, best := max(found, key=found.__getitem__))
+        return best, found[best], found[0]
+
     def blend(self, trained: list[Tensor], share: float) -> None:
         for weight, start, end in zip(self.weights, self.source, trained, strict=True):
             weight.detach().copy_(start.lerp(end, share))
@@ -71,13 +77,33 @@ def sure_pairs(upright: Tensor, mirrored: Tensor) -> Tensor:
     first, second = nearest(upright, count), nearest(mirrored, count)
     own, other = torch.arange(len(first), device=first.device), first[:, 0]
     sure = (first[other] == own[:, None]).any(1) & (second == other[:, None]).any(1)
-    return torch.stack([own, other], 1)[sure]
+    pairs = torch.stack([own, other], 1)[sure]
+    return pairs[:: math.ceil(max(len(pairs), 1) / MOST_PAIRS)]
 
 
 def agreement(vectors: Tensor, pairs: Tensor) -> float:
-    """The share of pairs whose second image is among the closest to the first."""
+    """Ties count against a pair, so that collapsed features agree with nothing; NaN fails too."""
+    return are_close(vectors, pairs).float().mean().item()
+
+
+def are_close(vectors: Tensor, pairs: Tensor, slack: float = 0) -> Tensor:
+    """(pairs,): whether the second image, with `slack` added, is among the closest to the first."""
     similarity = vectors[pairs[:, 0]] @ vectors.T
-    # Ties count against a pair, so that collapsed features agree with nothing; NaN fails too.
-    farther = (similarity < similarity.gather(1, pairs[:, 1:])).sum(1)
+    farther = (similarity < similarity.gather(1, pairs[:, 1:]) + slack).sum(1)
     rank = len(vectors) - 1 - farther
-    return (rank <= max(CLOSE_RANK, CLOSE_SHARE * len(vectors))).float().mean().item()
+    return rank <= max(CLOSE_RANK, CLOSE_SHARE * len(vectors))
+
+
+def separation(vectors: Tensor, labels: Tensor) -> float:
+    """How often an image is closer to one of its own class than to one of another.
+
+    With a few labels this is steadier than an accuracy, since it counts every such triple.
+    """
+    wins = []
+    for row, similarity in enumerate(vectors @ vectors.T):
+        same = labels == labels[row]
+        others = similarity[~same].sort().values
+        same[row] = False
+        if same.any():
+            wins.append(torch.searchsorted(others, similarity[same]).float().mean() / len(others))
+    return torch.stack(wins).mean().item()

@@ -3,19 +3,21 @@
 from dataclasses import asdict, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext import distributed
 from dnc_ext.devices import upload
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
-from dnc_ext.recipes.neighbors.anchors import Anchors
+from dnc_ext.recipes.neighbors.advice import Advice
+from dnc_ext.recipes.neighbors.anchors import BATCH_SHARE, MOST_COLLAGES, Anchors
 from dnc_ext.recipes.neighbors.bands import with_false_colours
-from dnc_ext.recipes.neighbors.describe import Description, describe
+from dnc_ext.recipes.neighbors.describe import VIEWS, Description, centred, describe
 from dnc_ext.recipes.neighbors.graph import distinct
-from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard
+from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import judge
 from dnc_ext.recipes.neighbors.rates import scaled_adam, typical_scale
-from dnc_ext.recipes.neighbors.teacher import Teacher, build_teacher
+from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Recipe, Settings
 from dnc_ext.training.student import Student
@@ -26,6 +28,10 @@ ANCHOR_WEIGHT = 1.25  # when far = 1
 WARM_UP_STEPS, DECAY_SHARE = 10, 0.4
 REVIEWS = (0.25, 0.55)  # the shares of the steps after which the guard and the teacher look again
 LEAST_STEPS_TO_REVIEW = 40
+IMAGES_PER_STEP = 14  # past the usual bank, the steps grow with the images
+LEAST_SECONDED = 0.25  # of the surest pairs; chance is about 0.03
+TIE = 1e-5  # in cosine: a teacher may give a whole class one vector
+TRAINING_PASSES = 2.5  # what a view costs in a step, in forward passes
 
 
 class Neighbors(Recipe):
@@ -33,41 +39,71 @@ class Neighbors(Recipe):
     batch_size = 32
     max_images = 4096  # the search takes time in proportion to the square of this
 
-    def __init__(self, student: Student, settings: Settings) -> None:
+    def __init__(self, student: Student, settings: Settings, advice: Advice | None = None) -> None:
         def look(view: str) -> Description:
             return describe(student, view, settings.progress)
 
+        self.advice = advice = advice or Advice()
         upright, mirrored = look("upright"), look("mirrored")
         rows = distinct(upright.outer(), mirrored.outer())
-        originals = upright.subset(rows), mirrored.subset(rows)
-        found = asdict(judge(*originals))
+        found = asdict(judge(upright, mirrored, rows))
         found |= {} if settings.far is None else {"far": float(settings.far)}
         # Rank 0's, and that of the run that resumes: another device's rounding can move it.
         found = distributed.shared({key: settings.earlier.get(key, found[key]) for key in found})
         self.far = found["far"]
+        # An outside model has news even of a near domain.
+        self.effort = self.far if advice.features is None else 1.0
         if not settings.steps_given:
-            steps = round(NEAR_STEPS + (FAR_STEPS - NEAR_STEPS) * self.far)
-            settings = replace(settings, steps=min(steps, settings.steps))
+            steps = NEAR_STEPS + (max(FAR_STEPS, settings.steps) - NEAR_STEPS) * self.effort
+            settings = replace(settings, steps=min(round(steps), settings.steps))
         super().__init__(student, settings)
         self.findings.update(found)
-        self.learning_rate = NEAR_RATE + (FAR_RATE - NEAR_RATE) * self.far
+        self.inputs["teacher"] = advice.teacher
+        self.learning_rate = NEAR_RATE + (FAR_RATE - NEAR_RATE) * self.effort
         self.learning_rate *= typical_scale(student.model)
         self.length = upright.output.norm(dim=1).mean().item()
-        self.guard = Guard(student, rows, *originals, found["stability"])
+        pairs = rows[sure_pairs(*(centred(view.output[rows]) for view in (upright, mirrored)))]
+        self.guard = Guard(student, self._seconded(pairs), found["stability"])
         # Near the source, the weights move too little to forget.
-        self.anchors = Anchors(student, settings, upright.output) if self.far else None
+        self.anchors = Anchors(student, settings, upright.output) if self.effort else None
         flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
         description = upright.averaged_with(mirrored) if flip else upright
+        del upright, mirrored
         if rotate or (flip and self.far > 0.5):  # more views steady a noisy description
             others = look("upside down").averaged_with(look("turned")) if flip else look("turned")
             description = description.averaged_with(others)
         description = with_false_colours(student, description, settings.progress)
-        self.teacher = build_teacher(description, self.far)
+        self._adopt(first_teacher(description, self.far, advice.features))
+
+    def _seconded(self, pairs: Tensor) -> Tensor:
+        """Those that any outside model holds close too: it is there to overrule the others."""
+        if self.advice.features is None or not len(pairs):
+            return pairs
+        images, places = pairs.unique(return_inverse=True)
+        close = are_close(centred(self.advice.features[images]), places, TIE)
+        if (share := close.float().mean().item()) >= LEAST_SECONDED:
+            return pairs[close]
+        self.notes.append(
+            f"The teacher agrees with only {share:.0%} of the model's surest neighbours. Are its "
+            "features those of these images, in their order?"
+        )
+        return pairs
+
+    def _adopt(self, teacher: Teacher) -> None:
+        self.teacher, self.chances = teacher, None  # on the host, so that no draw waits for a GPU
+        if teacher.weights is not None:
+            self.chances = F.normalize(teacher.weights.cpu().double(), p=1, dim=0).numpy()
 
     @staticmethod
     def default_steps(images: int, batch_size: int) -> int:
         """The most; a nearer domain takes fewer."""
-        return min(images, FAR_STEPS)
+        return min(images, max(FAR_STEPS, images // IMAGES_PER_STEP))
+
+    @staticmethod
+    def work(images: int, steps: int, batch_size: int) -> float:
+        """The most that a training costs, in forward passes of one image."""
+        described = images * (len(VIEWS) + len(REVIEWS)) + MOST_COLLAGES
+        return described + steps * batch_size * (2 + BATCH_SHARE) * TRAINING_PASSES
 
     def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
         return scaled_adam(self.student.model, parameters, rate)
@@ -79,7 +115,7 @@ class Neighbors(Recipe):
     def draw(self, step: int) -> Batch:
         rng, count = self.settings.generator("batch", step), self.settings.batch_size
         images, choices = self.teacher.partners.shape
-        firsts = upload(rng.choice(images, count, replace=False), self.student.device)
+        firsts = upload(rng.choice(images, count, False, self.chances), self.student.device)
         ranks = upload(rng.integers(choices, size=count), self.student.device)
         index = torch.cat([firsts, self.teacher.partners[firsts, ranks]])
         batch = {"index": index, "targets": neighbor_targets(self.teacher.vectors[index])}
@@ -94,7 +130,7 @@ class Neighbors(Recipe):
         features = self.student.features(torch.cat([views, self.anchors.views(batch["anchors"])]))
         drift = self.anchors.loss(features[len(views) :], batch["anchors"])
         # The drift starts at 0 and can only grow, so it steers but stays out of the recorded loss.
-        steering = ANCHOR_WEIGHT * self.far * (drift - drift.detach())
+        steering = ANCHOR_WEIGHT * self.effort * (drift - drift.detach())
         return self._image_loss(features[: len(views)], batch) + steering
 
     def _image_loss(self, features: Tensor, batch: Batch) -> Tensor:
@@ -104,7 +140,8 @@ class Neighbors(Recipe):
         steps, taken = self.settings.steps, step + 1
         if steps < LEAST_STEPS_TO_REVIEW or taken not in (round(r * steps) for r in REVIEWS):
             return False
-        if self.guard.active and self.guard.agreement() < self.guard.floor - STOP_MARGIN:
+        watching = self.guard.active and self.advice.support is None
+        if watching and self.guard.agreement() < self.guard.floor - STOP_MARGIN:
             self.notes.append(
                 f"Stopped after {taken} of {steps} steps: the model was losing the source model's "
                 "surest neighbours."
@@ -115,10 +152,19 @@ class Neighbors(Recipe):
             mirrored = self.settings.augmentation.flip and taken < steps / 2
             description = describe(self.student, "mirrored" if mirrored else "upright")
             if description.output.isfinite().all():  # if not, the loop reports the loss
-                self.teacher = build_teacher(description, self.far, self.teacher)
+                self._adopt(next_teacher(self.teacher, description, self.far, self.advice.features))
         return False
 
     def finish(self) -> None:
+        if (support := self.advice.support) is not None:
+            pixels = support.store(self.student.spec, progress=False)
+            share, after, before = self.guard.follow(pixels, support.require_labels())
+            self.findings.update(kept=share, separation=after, source_separation=before)
+            self.notes.append(
+                f"Kept {share:.0%} of the change to the weights. A labeled image is closer to its "
+                f"own class than to another {after:.0%} of the time, and was {before:.0%}."
+            )
+            return
         if not self.guard.active:
             self.notes.append("There were too few images to check that adaptation did no harm.")
             return
@@ -131,7 +177,7 @@ class Neighbors(Recipe):
             )
 
     def state(self) -> dict[str, Tensor]:
-        return dict(vars(self.teacher))
+        return {name: value for name, value in vars(self.teacher).items() if value is not None}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.teacher = Teacher(**state)
+        self._adopt(Teacher(**state))

@@ -1,0 +1,23 @@
+"""What the user can give `neighbors` besides the images."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dnc_ext.data import ImageSet
+from dnc_ext.errors import InputError
+
+
+@dataclass(frozen=True)
+class Advice:
+    features: Tensor | None = None  # (N, d): an outside model's, on the student's device
+    teacher: Any = None  # what names them in a checkpoint
+    support: ImageSet | None = None  # labeled images, which choose how much of the change is kept
+
+
+def check_support(support: ImageSet) -> None:
+    counts = torch.bincount(support.require_labels())
+    if (counts > 0).sum() < 2 or counts.max() < 2:
+        raise InputError("the support needs two classes, and two images of one of them")
