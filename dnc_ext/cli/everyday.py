@@ -8,7 +8,7 @@ from dnc_ext.settings.everyday import Adapt, Check, Embed, Export, Finetune, Map
 def adapt(job: Adapt, show: Show) -> None:
     """Adapt a model to images without labels. The same command resumes after an interruption.
 
-    Example: dnc adapt photos --out leaves.safetensors --size 128
+    Example: dnc adapt photos --out leaves.safetensors --preset balanced
     """
     from dnc_ext.pipelines.adapting import run_adapting
 

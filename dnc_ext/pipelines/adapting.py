@@ -16,13 +16,17 @@ from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import check_l1
+from dnc_ext.pipelines.applying import load_support
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
+from dnc_ext.pipelines.planning import announce, with_preset
 from dnc_ext.pipelines.stages import check_size, joined, ready_backend, timed
 from dnc_ext.recipes import conform, needs_source
-from dnc_ext.recipes.unlabeled import bank_of, check_protocol
+from dnc_ext.recipes.neighbors.advice import check_support
+from dnc_ext.recipes.neighbors.outside import Outside
+from dnc_ext.recipes.unlabeled import bank_of, check_advice, check_protocol, surveyed
 from dnc_ext.report import atoms_of
-from dnc_ext.settings import Adapting, Bands, Conforming, Preparing
-from dnc_ext.settings.everyday import Adapt
+from dnc_ext.settings import Adapting, Bands, Conforming, Labeled, Preparing
+from dnc_ext.settings.everyday import Adapt, MakingAdapter
 from dnc_ext.training import reusing_memory
 
 log = logging.getLogger(__name__)
@@ -40,9 +44,22 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
     with joined(job.device) as device:
         if len(images := load_images(str(job.data), **job.given(Bands))) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
+        support = job.support and load_support(job.support, **job.given(Labeled, Bands))
+        if support and job.skip_bad:
+            support = support.readable()
+        job = with_preset(job, images, device)
         model = models.load_backbone(job.model, job.weights).to(device)
-        source, where = source_images(job), job.checkpoint
-        result, _ = adapt(job, model, images, source, where, job.algorithm, skip_bad=job.skip_bad)
+        source, advice = source_images(job), advice_of(job, model, images, support)
+        result, _ = adapt(
+            job,
+            model,
+            images,
+            source,
+            job.checkpoint,
+            job.algorithm,
+            skip_bad=job.skip_bad,
+            **advice,
+        )
         if not distributed.leads():
             return None
     with outputs.writing():
@@ -62,7 +79,19 @@ def check_names(job: Adapting, algorithm: str) -> None:
         raise InputError(f"the recipe {job.recipe} takes no --source")
 
 
-def source_images(job: Adapt) -> ImageSet | None:
+def advice_of(
+    job: MakingAdapter, model: nn.Module, images: ImageSet, support: ImageSet | None = None
+) -> dict[str, Any]:
+    """The options that only `neighbors` takes, loaded and checked before any image is decoded."""
+    check_advice(job.recipe, job.teacher, job.teacher_size, support, job.max_images)
+    if support:
+        check_support(support)
+    teacher = Outside(job.teacher, job.teacher_size, images) if job.teacher else None
+    announce(job, model, teacher, len(images))
+    return {"teacher": teacher, "support": support, "max_images": job.max_images}
+
+
+def source_images(job: MakingAdapter) -> ImageSet | None:
     if not job.source:
         return None
     source = load_images(job.source).at_most(job.source_per_class)
@@ -79,35 +108,42 @@ def adapt(
     needed_later: ImageSet | None = None,
     progress: bool = True,
     skip_bad: bool = False,
+    max_images: int | None = None,
+    **advice: Any,
 ) -> Adaptation:
     """Prepares and conforms `model` in place. Any bad file among the images that train, or are
     `needed_later`, is refused before the first long stage, or with `skip_bad` left out of the
-    training. No other image is decoded.
+    training. No other image is decoded, unless `max_images` asks to look at them all.
     """
     device, spec = models.device_of(model), unlabeled.input_spec(model, job.size, widen=True)
     check_size(model, spec.size)
     if source:
         source.require_labels()
         source.require_room(spec, "give --source-per-class, or a smaller --size")
-    bank = bank_of(unlabeled, job.recipe).read_as(spec)
+    shown = progress and distributed.leads()
+    bank = (unlabeled if max_images else bank_of(unlabeled, job.recipe)).read_as(spec)
     seconds: dict[str, float] = {}
     with timed(seconds, "decode"):
-        bank.require_room(spec)
         # On every rank, so that none waits for another long enough to time out.
         if skip_bad:
-            bank = bank.readable(spec, progress=progress and distributed.leads())
+            bank = bank.readable(spec, progress=shown)
+        skipped = bank.skipped
+        if max_images:
+            bank = surveyed(bank, model, spec.size, max_images, shown)
+        bank.require_room(spec)
         for part in filter(None, (needed_later, bank, source)):
             own = part.input_spec(model, spec.size) if part is source else spec
             with naming_all(spec, *[bank] * (part is needed_later)):
-                part.store(own, progress=progress and distributed.leads())
+                part.store(own, progress=shown)
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
         division = prepare(model, algorithm=algorithm, **job.given(Preparing))
     added = added_values(model, spec)
     division = replace(division, trainable=division.trainable + added, total=division.total + added)
     source_atoms = atoms_of(model)
-    count = len(unlabeled) - len(bank.skipped)
-    share = "" if len(bank) == count else f"a random {len(bank):,} of "
+    count = len(unlabeled) - len(skipped)
+    kind = "well-spread" if max_images else "random"
+    share = "" if len(bank) == count else f"a {kind} {len(bank):,} of "
     log.info(
         f"Adapting {division.trainable:,} values of {job.model} on {share}{count:,} "
         f"unlabeled images, at size {spec.size}, on {device}"
@@ -115,7 +151,7 @@ def adapt(
     if spec.bands or spec.range:
         log.info(f"Reading {spec.described()}")
     options = job.given(Conforming)
-    options.update(size=spec.size, seed=job.seed, source=source)
+    options.update(size=spec.size, seed=job.seed, source=source, max_images=max_images, **advice)
     with timed(seconds, "conform"), dropping_if_empty(checkpoint), reusing_memory():
         training = asdict(conform(model, bank, checkpoint=checkpoint, progress=progress, **options))
     used = {name: training[name] for name in ("size", "steps", "flip", "rotate", "protocol")}
@@ -130,7 +166,7 @@ def adapt(
         },
         "seconds": seconds,
         "images": {"unlabeled": count},
-        "skipped": list(bank.skipped),
+        "skipped": list(skipped),
         "division": asdict(division),
         "training": training,
     }

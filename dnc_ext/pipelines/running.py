@@ -15,9 +15,10 @@ from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
 from dnc_ext.inference.checking import Sample, check_features
 from dnc_ext.inference.classifiers import check_classifier
-from dnc_ext.pipelines.adapting import adapt, check_names, source_images
+from dnc_ext.pipelines.adapting import adapt, advice_of, check_names, source_images
 from dnc_ext.pipelines.episodes import compared, described, fitting_episodes, score, split_images
 from dnc_ext.pipelines.outputs import Outputs, write_result
+from dnc_ext.pipelines.planning import with_preset
 from dnc_ext.pipelines.stages import joined, timed
 from dnc_ext.report import report_page
 from dnc_ext.settings import Bands, Labeled, Published, Tolerant
@@ -53,10 +54,18 @@ def run_job(job: Run) -> dict[str, Any] | None:
                 f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
                 f"{error}; for smaller episodes, use dnc adapt and then dnc eval"
             ) from error
+        job = with_preset(job, unlabeled, device)
         source = models.load_backbone(job.model, job.weights)
         model = copy.deepcopy(source).to(device)
         result, source_atoms = adapt(
-            job, model, unlabeled, source_images(job), job.checkpoint, job.algorithm, labeled
+            job,
+            model,
+            unlabeled,
+            source_images(job),
+            job.checkpoint,
+            job.algorithm,
+            labeled,
+            **advice_of(job, model, unlabeled),
         )
         if not distributed.leads():
             return None

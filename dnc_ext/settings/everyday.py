@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 from dnc_ext.errors import InputError
 from dnc_ext.settings import (
     COUNT,
+    DEFAULT_MODEL,
     HELD_OUT,
+    MOST_IMAGES,
     SEED,
     Adapted,
     Adapting,
@@ -19,19 +21,41 @@ from dnc_ext.settings import (
     argument,
     between,
     flag,
+    one_of,
     required,
 )
+from dnc_ext.settings.presets import PRESETS
 
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
 SUGGESTIONS = between(1, 1000)
 
 
-class Adapt(Tolerant, Bands, Adapting, Kernels):
+class MakingAdapter(Tolerant, Bands, Adapting, Kernels):
+    """What `dnc adapt` and `dnc run` share."""
+
     suffixes: ClassVar[tuple[str, ...]] = (".safetensors",)
 
     data: Path | None = argument("Any tree of images.", metavar="IMAGES")
     out: Path = required("The .safetensors file to write.", "FILE")
+    preset: str | None = flag(
+        None, "quick, balanced or best: picks what no flag has set.", one_of(*PRESETS)
+    )
+    model: str = flag(None, "A name or a weights file. Default: the preset's, or ResNet-18.")
+    teacher: str | None = flag(
+        None, "A model, or a .npz of its features, that helps to teach; or none.", metavar="MODEL"
+    )
+    teacher_size: int | None = flag(None, "Its input size. Default: up to 224.", between(8, 1024))
+    max_images: int | None = flag(
+        None,
+        "Look at every image, and train on so many, well spread. Default: a random 4,096.",
+        between(2, MOST_IMAGES),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        preset = PRESETS[self.preset] if self.preset and not self.weights else None
+        object.__setattr__(self, "model", self.model or (preset.model if preset else DEFAULT_MODEL))
 
     def validate(self) -> None:
         if self.source_per_class and not self.source:
@@ -40,6 +64,17 @@ class Adapt(Tolerant, Bands, Adapting, Kernels):
     @property
     def checkpoint(self) -> Path:
         return self.out.with_suffix(".checkpoint")
+
+
+class Adapt(MakingAdapter, Labeled):
+    support: Path | None = flag(
+        None, "Labeled images, which choose how much of the change is kept.", metavar="DIR"
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.labels and not self.support:
+            raise InputError("--labels needs --support, the folder of the images that it names")
 
 
 class Cached(Tolerant, Embedding):

@@ -29,7 +29,7 @@ from dnc_ext.settings import (
     flag,
     required,
 )
-from dnc_ext.settings.everyday import Adapt
+from dnc_ext.settings.everyday import MakingAdapter
 
 CLASS_FOLDERS = "A folder of class folders."
 FROZEN = "frozen"  # the method that trains a head alone
@@ -58,7 +58,7 @@ class Splitting(Settings):
     classifier: str = flag("probe", "probe (the paper's), benchmark-probe, centroid or logistic.")
 
 
-class Run(Labeled, Published, Splitting, Adapt):
+class Run(Labeled, Published, Splitting, MakingAdapter):
     suffixes = ()
 
     data: Path | None = argument(f"{CLASS_FOLDERS} Default: built-in digits.", None)

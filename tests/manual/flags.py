@@ -19,6 +19,7 @@ GROUPS = {
     "bands": "--bands --rgb --range --window",
     "training": "--steps --batch-size --learning-rate --flip --rotate --min-crop --precision",
     "adapting": "--method --l1 --seed --recipe --protocol --source --source-per-class --algorithm",
+    "presets": "--preset --teacher --teacher-size --max-images",
 }
 
 
