@@ -1,0 +1,1 @@
+"""Scores a recipe over many sets and backbones. `python -m bench.study --help` says how."""
