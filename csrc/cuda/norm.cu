@@ -80,8 +80,9 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(Forward<T, float> p, 
 }
 
 // partials: (gridDim.x, 2, channels), the sums of grad·(x − mean) and of grad.
+// Left to choose its own number of blocks, ptxas spills to fit one more.
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     backward_kernel(Backward<T, float> p, int columns, float* partials) {
   const Place<N> place(columns, p.channels);
   float sums[2][N] = {};
