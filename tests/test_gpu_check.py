@@ -8,6 +8,7 @@ import torch
 
 from bench import gpu_check, gpu_job, test_cuda_layers, test_cuda_step
 from bench.gpu_check import Part
+from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.ops.conv.kernel import ConvShape
 from tests import simulator
 from tests.pictures import class_folders
@@ -59,9 +60,11 @@ def test_the_layers_race_in_the_simulator(monkeypatch, peer):
 
 
 def test_the_stock_step_is_a_fair_peer(monkeypatch):
-    monkeypatch.setattr(test_cuda_step, "IMAGES", 8)
-    make = partial(test_cuda_step.make_step, 16, device="cpu")
-    test_cuda_step.check(make(), make(stock=True))
+    monkeypatch.setattr(test_cuda_step, "IMAGES", 4)
+    make = partial(test_cuda_step.make_step, 64, device="cpu")
+    ours = make()
+    ours.student.network = FastPath(ours.student.model)  # exact: a CPU would estimate the gradient
+    test_cuda_step.check(ours, make(stock=True))
 
 
 def test_the_job_compares_two_paths(tmp_path, capsys):

@@ -155,7 +155,7 @@ def _take_steps(step: Step, saved: Checkpoint | None, on_step: OnStep | None) ->
 
 def _diverged(what: str, number: int, step: Step) -> DncError:
     remedy = "try a lower learning rate" if number else "check the model's weights"
-    if step.student.dtype == torch.float16:
+    if step.scaler.is_enabled():
         remedy += ", or the precision float32"
     return DncError(f"{what} at step {number + 1}, so the model is left as it was; {remedy}")
 

@@ -96,7 +96,7 @@ class Step:
 
     def _scaler(self) -> torch.amp.GradScaler:
         """Small gradients vanish in float16, unless the loss is scaled up."""
-        narrow = self.student.dtype == torch.float16
+        narrow = self.student.products == "float16"
         return torch.amp.GradScaler(self.student.device.type, FIRST_LOSS_SCALE, enabled=narrow)
 
 

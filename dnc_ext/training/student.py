@@ -28,7 +28,7 @@ class Student:
     ) -> None:
         self.model, self.spec, self.precision = model, spec, precision
         self.network, self.device = self.at_precision(model), device_of(model)
-        self.dtype = self.network.dtype
+        self.dtype, self.products = self.network.dtype, self.network.precision
         self.images = Views(pixels, spec, self.device, self.dtype)
         with devices.borrowing(self.device):
             distributed.unite(model)

@@ -34,6 +34,10 @@ def backbones(monkeypatch):
     save_weights(source(), "resnet50", Path("downloaded/model.safetensors"))
 
 
+def finetune(monkeypatch):
+    Path("labeled").symlink_to("caltech101")
+
+
 def heads(monkeypatch):
     Path("results.csv").write_text("frn,frn+tdm\n70.1,71.3\n85.2,85.9\n60.4,60.2\n77.0,78.5\n")
 
@@ -58,6 +62,7 @@ def sensors(monkeypatch):
 GIVENS = {
     "docs/backbones.md": backbones,
     "docs/heads.md": heads,
+    "docs/how-to/finetune.md": finetune,
     "docs/methods.md": methods,
     "docs/recipes.md": recipes,
     "docs/sensors.md": sensors,

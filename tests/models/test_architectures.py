@@ -100,7 +100,7 @@ def test_a_weights_file_keeps_the_architecture_and_the_preprocessing(tmp_path):
     for loaded in (load_backbone(path), load_backbone("test_resnet", path)):
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
         assert input_spec_of(loaded) == input_spec_of(model)
-    for manifest, message in (('{"format": 9}', "format 9; upgrade"), ("[]", "damaged")):
+    for manifest, message in (('{"format": 9}', "format 9.*upgrade"), ("[]", "damaged")):
         other = tmp_path / "other.safetensors"
         save_file(load_file(path), other, {"dnc_ext.weights": manifest})
         with pytest.raises(InputError, match=message):

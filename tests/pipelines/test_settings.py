@@ -1,7 +1,9 @@
 """A setting is declared once, and reaches the flags, the grids, the result and the checkpoint."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -79,11 +81,13 @@ def test_no_hint_about_resuming_without_a_checkpoint(adapt, monkeypatch):
 @pytest.mark.parametrize(
     "allocate",
     [
-        lambda *_: torch.empty(2**60, dtype=torch.uint8),
-        lambda *_: bytearray(2**60),
+        partial(torch.empty, 2**60, dtype=torch.uint8),
+        partial(bytearray, 2**60),
         Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")),
     ],
 )
 def test_out_of_memory_is_one_line_that_names_the_flags(adapt, monkeypatch, allocate):
-    monkeypatch.setattr(RECIPES["simclr"], "loss", allocate)
+    with ThreadPoolExecutor() as pool:  # glibc gives a thread whose request fails another heap
+        error = pool.submit(allocate).exception()
+    monkeypatch.setattr(RECIPES["simclr"], "loss", Mock(side_effect=error))
     assert adapt().refusal == "error: out of memory; try a smaller --size or --batch-size"

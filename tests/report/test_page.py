@@ -164,6 +164,6 @@ def test_a_large_run_is_sampled():
     content = result()
     content["training"]["losses"] = torch.rand(200_000).tolist()
     text = page(content, ImageSet(source))
-    assert len(source.decoded) <= 6 * 9
+    assert len(source.decoded) <= 6 * 9 + 1  # those shown, and one that tells the set's depth
     assert len(text) < 1_000_000
     assert "800 scored images, from 10 of the 500 classes" in words(text, "map")
