@@ -62,7 +62,15 @@ def steps(name, views, size):
 def race_step(race, table, views, size, runners, target):
     peers = [name for name in runners if name != "atoms"]
     with reusing_memory():  # for the peer too, which a plain training loop would not have
-        race(table, f"{views} views at {size}", runners, ours="atoms", peer=peers, each=target)
+        race(
+            table,
+            f"{views} views at {size}",
+            runners,
+            ours="atoms",
+            peer=peers,
+            each=target,
+            rounds=5,
+        )
 
 
 @pytest.mark.parametrize(("views", "size"), BATCHES)
