@@ -19,7 +19,7 @@ def main(run: str, picture: str, *words: str) -> None:
     for benchmark in json.loads(Path(run).read_text(encoding="utf-8"))["benchmarks"]:
         row = benchmark["extra_info"]
         if row.get("peer") and any(word in row["table"] for word in words or [""]):
-            title = f"{row['table']}: {row['ours']} against {row['peer']}"
+            title = f"{row['table']}, against {row['peer']}"
             tables[title][row["case"]] = row["seconds"][row["peer"]] / row["seconds"][row["ours"]]
     heights = [len(ratios) for ratios in tables.values()]
     figure = Figure((7, 0.27 * sum(heights) + 0.45 * len(tables) + 0.4), layout="constrained")

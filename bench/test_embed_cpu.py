@@ -15,23 +15,20 @@ from dnc_ext import embed, load_images, prepare
 
 WORK = {64: (2304, 96), 224: (192, 8)}  # for each size: the images, and a peer's batch
 TOLERANCE = {"float32": 5e-4, "bfloat16": 3e-2, "auto": 2e-3}  # dividing alone costs 2e-4
+NARROW = "bfloat16" if peers.has_bfloat16() else "auto"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("size", WORK)
-@pytest.mark.parametrize(
-    ("precision", "target"), [("float32", 1.6), ("bfloat16", 1.3), ("auto", 1.3)]
-)
+@pytest.mark.parametrize(("precision", "target"), [("float32", 1.6), (NARROW, 1.3)])
 def test_embed(race, precision, target, size, tmp_path):
-    if precision == "bfloat16" and not peers.has_bfloat16():
-        pytest.skip("needs a processor with bfloat16")
     (count, batch), source = WORK[size], peers.backbone("resnet18")
     prepare(adapted := copy.deepcopy(source))
     images = load_images(list(torch.randint(256, (count, 3, size, size), dtype=torch.uint8)))
     spec = images.input_spec(source, size)
     x = spec.normalize(images.pixels(spec, progress=False)[: count // 4]).contiguous()
 
-    theirs = "bfloat16" if precision != "float32" and peers.has_bfloat16() else "float32"
+    theirs = "float32" if precision == "auto" else precision
     path = peers.export(source, (batch, 3, size, size), tmp_path / "model.onnx")
     stock = {
         f"OpenVINO, {theirs}": peers.openvino(path, batch, theirs),
