@@ -74,7 +74,10 @@ class LoHa(Update):
 
 
 class LoKr(Update):
-    """outer ⊗ inner, n₁×c₁ and n₂×c₂k². If r < max(n₂, c₂)/2, inner is up·down."""
+    """outer ⊗ inner, n₁×c₁ and n₂×c₂k², with n = n₁n₂ and c = c₁c₂ nearest to square.
+
+    If r < max(n₂, c₂)/2, inner is up·down.
+    """
 
     kind = "lokr"
 

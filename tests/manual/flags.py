@@ -67,7 +67,7 @@ def generated():
     parts += ["### Others", table(others.items())]
     homes |= dict.fromkeys(others.items(), "others")
     for name, command in commands.items():
-        parts += [f"## `dnc {name}`", " ".join(command.help.split()).partition(" Example: ")[0]]
+        parts += [f"## `dnc {name}`", " ".join(command.help.split()).partition(". ")[0] + "."]
         if own := [each for each in rows[name].items() if each not in homes]:
             parts.append(table(sorted(own, key=lambda each: each[0].startswith("--"))))
         also[name] += [f"[`{e[0]}`](#{homes[e]})" for e in rows[name].items() if e in homes]

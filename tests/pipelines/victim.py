@@ -22,7 +22,7 @@ from dnc_ext.pipelines import episodes, running
 from dnc_ext.training.checkpoint import Checkpoint
 
 PACKAGE = str(Path(dnc_ext.__file__).parent)
-STAGES = ("main", "pixels", "prepare", "conform", "_take_steps", "embed")
+STAGES = ("main", "store", "prepare", "conform", "_take_steps", "embed")
 
 
 def files_in(folder):
@@ -39,6 +39,7 @@ def run(arguments, folder, moment=None, signal_number=None, record=None):
     native.library("cpu")
     Checkpoint.due = lambda self: True
     running.fitting_episodes = lambda labeled: episodes.fitting_episodes(labeled, episodes=4)
+    running.checks = lambda *_, **__: None
     running.report_page = lambda *_, **__: "page"
     lines, stage, files, phases = 0, "main", "", []
 
