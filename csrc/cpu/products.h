@@ -74,13 +74,22 @@ struct BFloat16 {
   }
 };
 
+// The scaled kinds: a word holds kCount signed integers.
+template <int kCount>
+struct Integers {
+  static constexpr int kPerWord = kCount, kBits = 32 / kCount;
+  static constexpr bool kScaled = true;
+  using Sum = Vec<int32_t>;
+
+  static DNC_INLINE Words field(int index, Floats x, Floats factor) {
+    return (bits_of(x * factor + kRound) & ((1u << kBits) - 1)) << kBits * index;
+  }
+};
+
 // Each row and each column is scaled to the Euclidean length kLength. Then every value fits 16
 // bits and, by Cauchy–Schwarz, every sum fits 32, however long the rows are.
-struct Int16 {
-  static constexpr int kPerWord = 2;
-  static constexpr bool kScaled = true;
+struct Int16 : Integers<2> {
   static constexpr float kLength = 32700;
-  using Sum = Vec<int32_t>;
 
   static DNC_INLINE Floats grow(Floats squares, Floats x) { return squares + x * x; }
   static DNC_INLINE auto join(auto a, auto b) { return a + b; }
@@ -88,10 +97,6 @@ struct Int16 {
   // The floor covers values whose squares underflow.
   static DNC_INLINE float unit(float squares) {
     return std::sqrt(squares + 1e-36f) * (1 / kLength);
-  }
-
-  static DNC_INLINE Words field(int index, Floats x, Floats factor) {
-    return (bits_of(x * factor + kRound) & 0xffff) << 16 * index;
   }
 
   static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
@@ -117,10 +122,8 @@ struct Int16 {
 // Each row and each column is scaled to the largest value 127. That errs by a few percent, so it
 // serves only a gradient that is an estimate anyway. The instruction takes rows as unsigned, so
 // they are raised by kLift, and each column holds what takes that out again.
-struct Int8 {
-  static constexpr int kPerWord = 4, kLift = 128;
-  static constexpr bool kScaled = true;
-  using Sum = Vec<int32_t>;
+struct Int8 : Integers<4> {
+  static constexpr int kLift = 128;
 
   static DNC_INLINE Floats grow(Floats most, Floats x) {
     return join(most, floats_of(bits_of(x) & 0x7fffffff));
@@ -131,10 +134,6 @@ struct Int8 {
     return (Vector)((Bits)a < (Bits)b ? (Bits)b : (Bits)a);
   }
   static DNC_INLINE float unit(float most) { return (most + 1e-30f) * (1.f / 127); }
-
-  static DNC_INLINE Words field(int index, Floats x, Floats factor) {
-    return (bits_of(x * factor + kRound) & 0xff) << 8 * index;
-  }
 
   static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
     Sum l = left, r = right;
@@ -167,19 +166,19 @@ DNC_INLINE Floats word_of(Value value, Floats factor) {
   }
 }
 
-// Calls body.operator()<Product>() for the index of a name in ops/packed/'s PRODUCTS.
-template <class Body>
-void with_product(int64_t index, Body body) {
-  if (index == 0) return body.template operator()<Float32>();
-  if (index == 1) return body.template operator()<BFloat16>();
-  require(index == 2, "unknown product");
-  body.template operator()<Int16>();
+// Calls body.operator()<Product>() for the kind at this index.
+template <class... Products>
+void with_one_of(int64_t index, auto body) {
+  require(0 <= index && index < int64_t{sizeof...(Products)}, "unknown product");
+  ((index-- == 0 ? body.template operator()<Products>() : void()), ...);
 }
 
+// For the index of a name in ops/packed/'s PRODUCTS.
+void with_product(int64_t index, auto body) { with_one_of<Float32, BFloat16, Int16>(index, body); }
+
 // The same for a pass that may be backward, where the next index is Int8.
-template <class Body>
-void with_any_product(int64_t index, Body body) {
-  index == 3 ? body.template operator()<Int8>() : with_product(index, body);
+void with_any_product(int64_t index, auto body) {
+  with_one_of<Float32, BFloat16, Int16, Int8>(index, body);
 }
 
 }  // namespace dnc::cpu

@@ -20,8 +20,8 @@ constexpr int kLeastTiles = 16;  // in a block that is split to feed more thread
 struct Problem {
   int64_t batch;
   int height, width, m;
-  const float* source;  // (batch, height, width, sources)
-  float* target;        // (batch, height, width, targets), or null
+  const float* source = nullptr;  // (batch, height, width, sources)
+  float* target = nullptr;        // (batch, height, width, targets), or null
   int64_t sources, targets;
   const float* atoms;  // (m, 9), flipped in the backward pass
   const float*
@@ -323,23 +323,28 @@ void flip(float* atoms, int m) {
   for (int k = 0; k < m; ++k) std::reverse(atoms + k * kTaps, atoms + (k + 1) * kTaps);
 }
 
+// From the layer's inputs to its outputs. The backward pass turns it round.
+Problem problem_of(const auto& p) {
+  return {.batch = p.batch,
+          .height = p.in_h,
+          .width = p.in_w,
+          .m = p.num_atoms,
+          .sources = p.in_channels,
+          .targets = p.out_channels,
+          .atoms = p.atoms,
+          .coefficients = p.coefficients,
+          .source_step = p.num_atoms,
+          .target_step = int64_t{p.in_channels} * p.num_atoms};
+}
+
 }  // namespace
 
 DNC_KERNEL(winograd_forward) {
   const ForwardParams<float> p(args);
-  const Problem problem{.batch = p.batch,
-                        .height = p.in_h,
-                        .width = p.in_w,
-                        .m = p.num_atoms,
-                        .source = p.x,
-                        .target = p.y,
-                        .sources = p.in_channels,
-                        .targets = p.out_channels,
-                        .atoms = p.atoms,
-                        .coefficients = p.coefficients,
-                        .source_step = p.num_atoms,
-                        .target_step = int64_t{p.in_channels} * p.num_atoms,
-                        .bias = p.bias};
+  Problem problem = problem_of(p);
+  problem.source = p.x;
+  problem.target = p.y;
+  problem.bias = p.bias;
   convolve(p, problem, args.threads);
 }
 
@@ -349,21 +354,15 @@ static void run_backward(const Arguments& args, bool narrow) {
   std::vector<float> flipped(p.atoms, p.atoms + p.num_atoms * p.taps);
   require(p.taps == kTaps, "winograd needs a 3x3 kernel");
   flip(flipped.data(), p.num_atoms);
-  const Problem problem{.batch = p.batch,
-                        .height = p.in_h,
-                        .width = p.in_w,
-                        .m = p.num_atoms,
-                        .source = p.grad_y,
-                        .target = p.grad_x,
-                        .sources = p.out_channels,
-                        .targets = p.in_channels,
-                        .atoms = flipped.data(),
-                        .coefficients = p.coefficients,
-                        .source_step = int64_t{p.in_channels} * p.num_atoms,
-                        .target_step = p.num_atoms,
-                        .x = p.x,
-                        .grad_atoms = p.grad_atoms,
-                        .narrow = narrow};
+  Problem problem = problem_of(p);
+  std::swap(problem.sources, problem.targets);
+  std::swap(problem.source_step, problem.target_step);
+  problem.source = p.grad_y;
+  problem.target = p.grad_x;
+  problem.atoms = flipped.data();
+  problem.x = p.x;
+  problem.grad_atoms = p.grad_atoms;
+  problem.narrow = narrow;
   convolve(p, problem, args.threads);
   if (p.grad_atoms) flip(p.grad_atoms, p.num_atoms);
 }
