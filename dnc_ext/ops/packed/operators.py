@@ -92,10 +92,10 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """activation(norm(conv(x)) + residual) and, if `traced`, the trace that `backward` needs."""
     y, trace = _empty_outputs(form, traced, activation, x, weight)
+    maps = {"x": rows(x), "residual": rows(residual), "y": rows(y)}
     native.launch(
         "packed_forward",
-        x=rows(x),
-        y=rows(y),
+        **maps,
         **_filters(form, filters, weight, atoms, False),
         bias=bias,
         norm_weight=norm_weight,
@@ -103,7 +103,6 @@ def forward(
         mean=mean,
         variance=variance,
         eps=eps,
-        residual=rows(residual),
         activation=activation,
         trace=trace if traced else None,
     )
@@ -143,13 +142,12 @@ def backward(
     outputs: dict[str, Tensor | None] = dict.fromkeys(GRADIENTS)
     for name, grad in zip(compress(GRADIENTS, wanted), grads, strict=True):
         outputs[name] = rows(grad) if grad.dim() == 4 else grad
+    maps = {"x": rows(x), "grad_y": rows(grad_y), "grad_twin": rows(grad_twin)}
     native.launch(
         "packed_backward",
+        **maps,
         **outputs,
         **_filters(form, filters, weight, atoms, True),
-        x=rows(x),
-        grad_y=rows(grad_y),
-        grad_twin=rows(grad_twin),
         trace=trace,
         norm_weight=norm_weight,
         variance=variance,
