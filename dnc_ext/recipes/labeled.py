@@ -1,6 +1,5 @@
 """`finetune`: trains on the user's labels, and keeps the result only if held-out images gain."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +10,7 @@ from dnc_ext import distributed
 from dnc_ext.adapt.bands import taking
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.screening import Screened, only, screen
-from dnc_ext.errors import DncWarning, InputError, listed
+from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import require_finite
 from dnc_ext.inference.prediction import fit_linear
@@ -20,28 +19,28 @@ from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.losses import length_loss
-from dnc_ext.recipes.neighbors.rates import scaled_adam, typical_scale
+from dnc_ext.recipes.neighbors.rates import ScaledRecipe, typical_scale
 from dnc_ext.settings import HELD_OUT
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.loop import OnStep, Training, train
-from dnc_ext.training.recipe import Batch, Recipe, Settings, changing
+from dnc_ext.training.recipe import Batch, Settings, changing
 from dnc_ext.training.step import snapshot
 from dnc_ext.training.student import Student
 
 RATE = 0.04  # for scales of size 1
 LOGIT_SCALE, SMOOTHING = 10.0, 0.1
-WARM_UP_STEPS, DECAY_SHARE = 10, 0.6
 EPOCHS, LEAST_STEPS, MOST_STEPS = 30, 60, 3000
 HELD_SHARE, ENOUGH_HELD = 0.2, 150  # past so many, a label does more good in the training
 FEW_HELD = 30
 TURNED_IMAGES, TURNED_LIKENESS = 400, 0.93
 
 
-class Finetune(Recipe):
+class Finetune(ScaledRecipe):
     """A cosine classifier that starts at the class centroids, on batches of balanced classes."""
 
     augmentation = Augmentation(min_crop=0.7, jitter=0.1)
     title = "Fine-tuning"
+    decay_share = 0.6
 
     def __init__(self, student: Student, settings: Settings, labels: Tensor, held: Tensor) -> None:
         """`labels` (N,) and the mask `held` (N,) lie on the CPU."""
@@ -66,13 +65,6 @@ class Finetune(Recipe):
     @staticmethod
     def default_steps(images: int, batch_size: int) -> int:
         return min(max(EPOCHS * images // batch_size, LEAST_STEPS), MOST_STEPS)
-
-    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-        return scaled_adam(self.student.model, parameters, rate)
-
-    def schedule(self, step: int) -> float:
-        left = 1 - step / self.settings.steps
-        return min(1, (step + 1) / WARM_UP_STEPS) * min(1, left / DECAY_SHARE)
 
     def draw(self, step: int) -> Batch:
         rng = self.settings.generator("batch", step)
@@ -199,8 +191,7 @@ def _labels(images: ImageSet, screened: Screened) -> Tensor:
     labels, names = images.require_labels(), images.names
     pairs = [(a, b) for b, a in screened.duplicates.items() if labels[a] != labels[b]]
     if twins := [f"{names[a]} (not {names[b]})" for a, b in pairs]:
-        message = f"equal images have different classes; taking that of {listed(twins)}"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"equal images have different classes; taking that of {listed(twins)}")
     present, labels = labels[screened.kept].unique(return_inverse=True)
     if len(present) < 2:
         raise InputError("fine-tuning needs two classes or more, blank frames and copies aside")
@@ -219,6 +210,5 @@ def _held(labels: Tensor, share: float | None) -> Tensor:
     if (judged := len(labels[held].unique())) < 2:
         raise InputError(f"fine-tuning needs two classes of two images or more, but has {judged}")
     if (count := int(held.sum())) < FEW_HELD:
-        message = f"only {count} images are held out, so their accuracy is rough; label more"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn(f"only {count} images are held out, so their accuracy is rough; label more")
     return held

@@ -1,6 +1,5 @@
 """`conform`: checks its arguments, and trains with one of the recipes for unlabeled images."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from dnc_ext import distributed
 from dnc_ext.adapt.bands import taking
 from dnc_ext.data import Images, ImageSet, PixelStore, as_image_set
 from dnc_ext.data.screening import Screened, only, screen
-from dnc_ext.errors import DncWarning, InputError
+from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import embed, require_finite
 from dnc_ext.models import InputSpec, device_of, unwrapped
@@ -192,8 +191,7 @@ def _screened(
     resumes = checkpoint is not None and Path(checkpoint).expanduser().exists()
     keeps_all = distributed.shared(resumes and not found.counts().keys() & earlier.keys())
     if len(found.kept) < 2:
-        message = "all or all but one of the images are blank or the same; training on them anyway"
-        warnings.warn(message, DncWarning, stacklevel=3)
+        warn("all or all but one of the images are blank or the same; training on them anyway")
     return Screened(list(range(len(pixels))), [], {}) if keeps_all or len(found.kept) < 2 else found
 
 

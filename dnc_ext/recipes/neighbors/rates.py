@@ -1,7 +1,8 @@
-"""Adam for `neighbors`, with a rate for each kind of parameter in proportion to its size."""
+"""Adam for `neighbors` and `finetune`, with each kind of parameter's rate suited to its size."""
 
 from collections import defaultdict
 from itertools import takewhile
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,26 @@ from dnc_ext.adapt.bands import added_weight
 from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.models import input_spec_of
+from dnc_ext.training.recipe import Recipe
 
-BETAS = (0.9, 0.99)
+BETAS, WARM_UP_STEPS = (0.9, 0.99), 10
 ATOM_SHARE = 1.25  # atoms move by this much more than scales do, for their size
 WEIGHT_SHARE = 0.025  # of a scale's rate: kernels and low-rank factors have far more values
 BAND_SHARE = 0.06
 EARLY_SHARE = 0.3  # the first half of a network serves every domain, and its changes spread
+
+
+class ScaledRecipe(Recipe):
+    """Trains with `scaled_adam`. The rate warms up, holds, and falls to zero in a line."""
+
+    decay_share: ClassVar[float]  # of the steps, in which it falls
+
+    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
+        return scaled_adam(self.student.model, parameters, rate)
+
+    def schedule(self, step: int) -> float:
+        left = 1 - step / self.settings.steps
+        return min(1, (step + 1) / WARM_UP_STEPS) * min(1, left / self.decay_share)
 
 
 def typical_scale(model: nn.Module) -> float:

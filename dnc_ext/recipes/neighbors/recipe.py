@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dnc_ext import distributed
 from dnc_ext.devices import upload
@@ -16,16 +16,15 @@ from dnc_ext.recipes.neighbors.describe import VIEWS, Description, centred, desc
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import judge
-from dnc_ext.recipes.neighbors.rates import scaled_adam, typical_scale
+from dnc_ext.recipes.neighbors.rates import ScaledRecipe, typical_scale
 from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher
 from dnc_ext.training.augmentation import Augmentation
-from dnc_ext.training.recipe import Batch, Recipe, Settings
+from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student
 
 NEAR_STEPS, FAR_STEPS = 60, 300
 NEAR_RATE, FAR_RATE = 0.003, 0.042  # for scales of size 1
 ANCHOR_WEIGHT = 1.25  # when far = 1
-WARM_UP_STEPS, DECAY_SHARE = 10, 0.4
 REVIEWS = (0.25, 0.55)  # the shares of the steps after which the guard and the teacher look again
 LEAST_STEPS_TO_REVIEW = 40
 IMAGES_PER_STEP = 14  # past the usual bank, the steps grow with the images
@@ -34,9 +33,10 @@ TIE = 1e-5  # in cosine: a teacher may give a whole class one vector
 TRAINING_PASSES = 2.5  # what a view costs in a step, in forward passes
 
 
-class Neighbors(Recipe):
+class Neighbors(ScaledRecipe):
     augmentation = Augmentation(min_crop=0.8, jitter=0.1)
     batch_size = 32
+    decay_share = 0.4
     max_images = 4096  # the search takes time in proportion to the square of this
 
     def __init__(self, student: Student, settings: Settings, advice: Advice | None = None) -> None:
@@ -104,13 +104,6 @@ class Neighbors(Recipe):
         """The most that a training costs, in forward passes of one image."""
         described = images * (len(VIEWS) + len(REVIEWS)) + MOST_COLLAGES
         return described + steps * batch_size * (2 + BATCH_SHARE) * TRAINING_PASSES
-
-    def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-        return scaled_adam(self.student.model, parameters, rate)
-
-    def schedule(self, step: int) -> float:
-        left = 1 - step / self.settings.steps
-        return min(1, (step + 1) / WARM_UP_STEPS) * min(1, left / DECAY_SHARE)
 
     def draw(self, step: int) -> Batch:
         rng, count = self.settings.generator("batch", step), self.settings.batch_size
