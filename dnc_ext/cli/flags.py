@@ -12,13 +12,13 @@ from typer import Argument, BadParameter, Option
 from dnc_ext.cli.printing import Show, show_result
 from dnc_ext.errors import DncError, InputError, out_of_memory
 from dnc_ext.pipelines.outputs import Outputs
-from dnc_ext.settings import Settings
+from dnc_ext.settings import JobSettings
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 
 
 def with_flags(function: Callable[[Any, Show], None]) -> Callable[..., None]:
-    kind: type[Settings] = get_annotations(function)["job"]
+    kind: type[JobSettings] = get_annotations(function)["job"]
     known = {each.name: each for each in fields(kind)}
 
     def command(as_json: bool, **values: Any) -> None:

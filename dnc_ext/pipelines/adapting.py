@@ -16,10 +16,9 @@ from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv import check_algorithm
 from dnc_ext.ops.lasso import check_l1
-from dnc_ext.pipelines.applying import load_support
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.planning import announce, with_preset
-from dnc_ext.pipelines.stages import check_size, joined, ready_backend, timed
+from dnc_ext.pipelines.stages import check_size, joined, load_support, ready_backend, timed
 from dnc_ext.recipes import conform, needs_source
 from dnc_ext.recipes.neighbors.advice import check_support
 from dnc_ext.recipes.neighbors.outside import Outside
@@ -44,7 +43,7 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
     with joined(job.device) as device:
         if len(images := load_images(str(job.data), **job.given(Bands))) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
-        support = job.support and load_support(job.support, **job.given(Labeled, Bands))
+        support = load_support(job.support, **job.given(Labeled, Bands)) if job.support else None
         if support and job.skip_bad:
             support = support.readable()
         job = with_preset(job, images, device)

@@ -18,7 +18,7 @@ from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.inference.prediction import support_classes
 from dnc_ext.ops import native
-from dnc_ext.settings import DEFAULT_MODEL, Adapted, Settings
+from dnc_ext.settings import DEFAULT_MODEL, Adapted, JobSettings
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def check_size(model: nn.Module, size: int) -> None:
         models.features(model, torch.zeros(shape, device=models.device_of(model)))
 
 
-def result_of(job: Settings, model: nn.Module, **resolved: Any) -> dict[str, Any]:
+def result_of(job: JobSettings, model: nn.Module, **resolved: Any) -> dict[str, Any]:
     size = models.input_spec_of(model).size
     return job.result(model=models.architecture_of(model), size=size, **resolved)
 

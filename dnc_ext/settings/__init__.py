@@ -65,7 +65,7 @@ def argument(help: str, default: Any = MISSING, **shown: Any) -> Any:
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True)
-class Settings:
+class JobSettings:
     """Each subclass is a frozen dataclass, which refuses a bad value as it is built."""
 
     suffixes: ClassVar[tuple[str, ...]] = ()  # that `out` may have
@@ -95,7 +95,7 @@ class Settings:
         """What an interrupted job resumes from."""
         return None
 
-    def given(self, *groups: type["Settings"]) -> dict[str, Any]:
+    def given(self, *groups: type["JobSettings"]) -> dict[str, Any]:
         """These groups' settings, as keyword arguments. None leaves one to the function."""
         names = [each.name for group in groups or [type(self)] for each in fields(group)]
         return {name: value for name in names if (value := getattr(self, name)) is not None}
@@ -105,7 +105,7 @@ class Settings:
         return {"format": RESULT_FORMAT, "settings": asdict(self) | resolved}
 
 
-class OnDevice(Settings):
+class OnDevice(JobSettings):
     device: str = flag("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one.")
 
 
@@ -113,11 +113,11 @@ class Kernels(OnDevice):
     algorithm: str = flag("auto", "The convolution kernels: auto, fused or composed.")
 
 
-class Sized(Settings):
+class Sized(JobSettings):
     size: int | None = flag(None, "Input size in pixels. Default: the model's.", between(8, 1024))
 
 
-class Labeled(Settings):
+class Labeled(JobSettings):
     """The arguments of `load_images` that say where the labels are."""
 
     labels: tuple[Path, ...] = flag(
@@ -136,11 +136,11 @@ class Labeled(Settings):
         return super().result(labels=tables[0] if len(tables) == 1 else tables or None, **resolved)
 
 
-class Tolerant(Settings):
+class Tolerant(JobSettings):
     skip_bad: bool = flag(False, "Go on without the images that cannot be read, and list them.")
 
 
-class Bands(Settings):
+class Bands(JobSettings):
     """The arguments of `load_images` that say how values are read. An adapter brings its own."""
 
     bands: str | None = flag(
@@ -155,11 +155,11 @@ class Bands(Settings):
     window: str | None = flag(None, "A range, as DICOM gives it.", metavar="CENTRE:WIDTH")
 
 
-class Published(Settings):
+class Published(JobSettings):
     layout: str | None = flag(None, "DATA is this data set, such as chestx or cub, as published.")
 
 
-class Backbone(Settings):
+class Backbone(JobSettings):
     model: str | None = flag(None, "A name or a weights file. Default: an adapter's, or ResNet-18.")
     weights: str | None = flag(None, "Local weights for the architecture --model.", metavar="FILE")
 
@@ -176,7 +176,7 @@ class Pretrained(Backbone):
     model: str = flag(DEFAULT_MODEL, "A model's name, or a weights file.")
 
 
-class Preparing(Settings):
+class Preparing(JobSettings):
     """The arguments of `prepare`."""
 
     method: str = flag("atoms", "What trains, such as atoms, dc-9 (the paper's), lora-3 or full.")
@@ -184,7 +184,7 @@ class Preparing(Settings):
     seed: int = flag(0, "Seeds the atoms and the training, but no split or episode.", SEED)
 
 
-class Precise(Settings):
+class Precise(JobSettings):
     precision: str | None = flag(None, "Of training: auto (default), float32, bfloat16.", PRECISION)
 
 

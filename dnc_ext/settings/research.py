@@ -15,13 +15,13 @@ from dnc_ext.settings import (
     Backbone,
     Bands,
     Embedding,
+    JobSettings,
     Kernels,
     Labeled,
     OnDevice,
     Precise,
     Published,
     Rule,
-    Settings,
     Sized,
     Tolerant,
     argument,
@@ -51,7 +51,7 @@ def _three_counts(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-class Splitting(Settings):
+class Splitting(JobSettings):
     unlabeled: int | float = flag(
         0.2, "The images to adapt on: a fraction, or a count.", metavar="SHARE", parser=_share
     )
@@ -195,7 +195,7 @@ class Benchmark(Kernels):
         return self.out and self.out / "work"
 
 
-class Compare(Settings):
+class Compare(JobSettings):
     table: Path = argument("A CSV file with a row per setting, or one column of differences.")
     baseline: str = flag("baseline", "The column to compare with.")
     candidate: str = flag("candidate", "The column that should be higher.")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.settings import Settings
+from dnc_ext.settings import JobSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-class Cell(Settings, ABC):
+class Cell(JobSettings, ABC):
     """One experiment. Its fields are the grid file's keys, and their annotations are checked.
 
     In the tables, `dataset` makes the columns, `seed` is averaged over, and the rest make rows.
