@@ -7,7 +7,7 @@ import timm
 import torch
 from torch.nn import functional as F
 
-from dnc_ext.ops.conv import atom_conv2d
+from dnc_ext import atom_conv2d
 from dnc_ext.ops.conv.kernel import ConvShape
 
 MODELS = ("resnet18", "resnet50", "convnext_tiny")

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from dnc_ext.ops.conv import atom_conv2d
+from dnc_ext import atom_conv2d
 
 BATCH = 16
 

@@ -12,9 +12,9 @@ from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.errors import InputError, warn
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.models.info import ClosedForm, Origin, note, unwrapped
-from dnc_ext.ops.conv import check_algorithm
-from dnc_ext.ops.lasso import MAX_ATOMS, check_l1
-from dnc_ext.settings import between
+from dnc_ext.ops.conv.table import check_algorithm
+from dnc_ext.ops.lasso import MAX_ATOMS
+from dnc_ext.settings import PENALTY, between
 
 DEFAULT_L1 = 1e-6
 TOLERATED_ERROR = 0.01
@@ -49,7 +49,7 @@ def divide(
         >>> print(divide(model, num_atoms=6))
     """
     model = unwrapped(model)
-    check_l1(l1)
+    PENALTY.require("l1", l1)
     check_algorithm(algorithm)
     if num_atoms is not None:
         check_num_atoms(num_atoms)

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from dnc_ext.errors import InputError
-from dnc_ext.ops.conv import Plan, Size, check_algorithm, compose, convolve, pad_evenly, pair
+from dnc_ext.ops.conv.composed import compose
+from dnc_ext.ops.conv.functional import Size, convolve, pad_evenly, pair
+from dnc_ext.ops.conv.kernel import Plan
+from dnc_ext.ops.conv.table import check_algorithm
 from dnc_ext.ops.private_torch import has_hooks
 
 _OPTIONS = (

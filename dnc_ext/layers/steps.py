@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
-from dnc_ext.ops.conv import Plan
+from dnc_ext.ops.conv.kernel import Plan
 from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
 from dnc_ext.ops.precision import multiplies_bytes

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.low_rank import Update
-from dnc_ext.ops.conv import autocast_dtype, compose
+from dnc_ext.ops.conv.composed import autocast_dtype, compose
 
 
 class UpdatedLayer(nn.Module):

@@ -1,12 +1,14 @@
 """Batched lasso by coordinate descent. csrc/lasso.h derives the update and the stopping rule."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dnc_ext.errors import InputError
 from dnc_ext.ops import native
+from dnc_ext.settings import PENALTY
 
 # As in csrc/lasso.h.
 MAX_ATOMS = 128
@@ -15,6 +17,17 @@ SWEEPS_PER_ROUND = 4
 MAX_OMEGA = 1.55  # the quickest for 12 random or learned atoms on pretrained 3×3 kernels
 # With m > d the first rounds lower the penalty from 10^-1 to 10^-3 of a row's largest value.
 PATH_EXPONENTS, PATH_ROUNDS = (-1, -3), 40
+
+
+class Terms(NamedTuple):
+    """What the update reads of a dictionary and its penalty."""
+
+    projections: Tensor  # (batch, m, d)
+    coupling: Tensor  # (batch, m, m)
+    steps: Tensor  # (batch, m)
+    norms: Tensor  # (batch, m)
+    l1: Tensor  # (batch, 1)
+    path: Tensor  # (batch, path_rounds)
 
 
 def lasso(
@@ -38,7 +51,7 @@ def lasso(
         >>> codes = lasso(torch.randn(1000, 9), torch.randn(12, 9), l1=0.1)
     """
     batch = _checked_batch(signals, atoms)
-    check_l1(l1)
+    PENALTY.require("l1", l1)
     if not (tolerance >= 0 and 1 <= max_sweeps < 2**31):
         raise InputError(
             f"tolerance must be 0 or more and max_sweeps from 1 to 2^31 − 1, "
@@ -85,53 +98,35 @@ def descend(
     overlap = (gram * inverse * inverse.mT * (1 - identity)).square().sum(2, keepdim=True)
     omega = (2 / (1 + (1 - overlap.amax(1, keepdim=True)).relu().sqrt())).clamp_max(MAX_OMEGA)
     steps = omega * inverse.square()
-    terms = {
-        "projections": steps * atoms,
-        "coupling": steps * gram - identity * live,
-        "steps": steps[..., 0],
-        "norms": norms,
-        "l1": l1 * norms.new_ones(batch, 1),
-        "path": path * norms.mean(1, keepdim=True),
-    }
-    terms = {name: term.to(signals.dtype).contiguous() for name, term in terms.items()}
+    terms = Terms(
+        projections=steps * atoms,
+        coupling=steps * gram - identity * live,
+        steps=steps[..., 0],
+        norms=norms,
+        l1=l1 * norms.new_ones(batch, 1),
+        path=path * norms.mean(1, keepdim=True),
+    )
     solve = _kernel if native.available(signals.device) else descend_reference
-    solve(signals, codes, float(tolerance), rounds, **terms)
+    solve(
+        signals, codes, float(tolerance), rounds, [t.to(signals.dtype).contiguous() for t in terms]
+    )
     return codes
 
 
 @torch.library.custom_op("dnc_ext::lasso", mutates_args=["codes"])
 def _kernel(
-    signals: Tensor,
-    codes: Tensor,
-    tolerance: float,
-    max_rounds: int,
-    projections: Tensor,
-    coupling: Tensor,
-    steps: Tensor,
-    norms: Tensor,
-    l1: Tensor,
-    path: Tensor,
+    signals: Tensor, codes: Tensor, tolerance: float, max_rounds: int, terms: list[Tensor]
 ) -> None:
     """Returns nothing, so torch derives its fake kernel."""
-    terms = {"projections": projections, "coupling": coupling, "steps": steps, "norms": norms}
     stop = {"tolerance": tolerance, "max_rounds": max_rounds}
-    native.launch("lasso", signals=signals, codes=codes, l1=l1, path=path, **terms, **stop)
+    native.launch("lasso", signals=signals, codes=codes, **Terms(*terms)._asdict(), **stop)
 
 
 def descend_reference(
-    signals: Tensor,  # (batch, rows, d)
-    codes: Tensor,  # (batch, rows, m)
-    tolerance: float,
-    max_rounds: int,
-    *,
-    projections: Tensor,  # (batch, m, d)
-    coupling: Tensor,  # (batch, m, m)
-    steps: Tensor,  # (batch, m)
-    norms: Tensor,  # (batch, m)
-    l1: Tensor,  # (batch, 1)
-    path: Tensor,  # (batch, path_rounds)
+    signals: Tensor, codes: Tensor, tolerance: float, max_rounds: int, terms: list[Tensor]
 ) -> None:
-    """What the kernels compute, in plain torch."""
+    """What the kernels compute, in plain torch. Updates `codes` (batch, rows, m) in place."""
+    projections, coupling, steps, norms, l1, path = terms
     targets = (projections.double() @ signals.double().mT).to(signals.dtype)  # (batch, m, rows)
     largest = signals.abs().amax(2)
     busy = torch.ones_like(largest, dtype=torch.bool)
@@ -149,11 +144,6 @@ def descend_reference(
         busy &= (penalty > l1) | (moved > tolerance * largest)
         if not busy.any():
             break
-
-
-def check_l1(l1: float) -> None:
-    if not 0 <= l1 < math.inf:
-        raise InputError(f"l1 must be a finite number, 0 or more, but it is {l1}")
 
 
 def _checked_batch(signals: Tensor, atoms: Tensor) -> torch.Size:

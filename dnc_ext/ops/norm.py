@@ -59,7 +59,7 @@ def frozen_norm(
         return y, y
     if pool and pool.fits(*x.shape[2:]) and residual is None and not x.requires_grad:
         # Each channel's map is monotonic, so pooling can come first and needs no backward pass.
-        x, pool = signed_pool(x, norm.weight, pool), None
+        x, pool = _signed_pool(x, norm.weight.detach(), pool), None
     y, twin = _FrozenNorm.apply(x, residual, *norm, relu)
     if pool:
         y = twin = F.max_pool2d(y, *pool)
@@ -82,14 +82,9 @@ def frozen_norm_reference(
     return F.max_pool2d(y, *pool) if pool else y
 
 
-def signed_pool(x: Tensor, weight: Tensor, window: Window) -> Tensor:
-    """Max-pools the channels whose weight is at least 0, and min-pools the rest. No gradient."""
-    pooled: Tensor = _signed_pool(x.detach(), weight.detach(), window)
-    return pooled
-
-
 @torch.library.custom_op("dnc_ext::signed_pool", mutates_args=())
 def _signed_pool(x: Tensor, weight: Tensor, window: Sequence[int]) -> Tensor:
+    """Max-pools the channels whose weight is at least 0, and min-pools the rest. No gradient."""
     y = _empty_pooled(x, weight, window)
     native.launch("signed_pool", x=rows(x), weight=weight, y=rows(y), **Window(*window)._asdict())
     return y
@@ -203,7 +198,7 @@ def rows(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.permute(0, 2, 3, 1).contiguous()
 
 
-def empty_map(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """(N, C, H, W), channels_last, on the device of `like` and by default with its dtype."""
-    dtype, layout = dtype or like.dtype, torch.channels_last
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
+def empty_map(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """(N, C, H, W), channels_last, with the device and dtype of `like`."""
+    layout = torch.channels_last
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)

@@ -14,8 +14,7 @@ from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.image_set import naming_all
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.ops.conv import check_algorithm
-from dnc_ext.ops.lasso import check_l1
+from dnc_ext.ops.conv.table import check_algorithm
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.planning import announce, with_preset
 from dnc_ext.pipelines.stages import check_size, joined, load_support, ready_backend, timed
@@ -70,7 +69,6 @@ def check_names(job: Adapting, algorithm: str) -> None:
     """Refuses what the record cannot without torch, before an image or a model is read."""
     check_algorithm(algorithm)
     check_method(job.method, algorithm)
-    check_l1(job.l1 or 0)
     check_protocol(job.recipe, job.protocol or "paper")
     if needs_source(job.recipe) and not job.source:
         raise InputError(f"the recipe {job.recipe} needs --source, or that key: labeled images")

@@ -45,6 +45,7 @@ ANY = Rule("anything", lambda value: True)
 COUNT, SEED, EPISODES = between(1, 10**9), between(0, 2**32 - 1), between(2, 10**5)
 BATCH, PRECISION = between(2, 2**16), one_of("auto", "float32", "bfloat16")
 POSITIVE = Rule("a positive number", lambda value: 0 < value < math.inf)
+PENALTY = Rule("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
 SHARE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
 HELD_OUT = Rule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5)
 
@@ -180,7 +181,7 @@ class Preparing(JobSettings):
     """The arguments of `prepare`."""
 
     method: str = flag("atoms", "What trains, such as atoms, dc-9 (the paper's), lora-3 or full.")
-    l1: float | None = flag(1e-6, "The weight of the coefficients' sparsity.")
+    l1: float | None = flag(1e-6, "The weight of the coefficients' sparsity.", PENALTY)
     seed: int = flag(0, "Seeds the atoms and the training, but no split or episode.", SEED)
 
 

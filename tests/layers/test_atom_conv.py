@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from dnc_ext import atom_conv2d
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.ops.conv import atom_conv2d
 from dnc_ext.ops.conv.autograd import backward_op, forward_op
 
 OPTIONS = [

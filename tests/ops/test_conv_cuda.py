@@ -6,9 +6,10 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from dnc_ext import atom_conv2d
 from dnc_ext.errors import InputError
 from dnc_ext.ops import native
-from dnc_ext.ops.conv import atom_conv2d, cuda
+from dnc_ext.ops.conv import cuda
 from dnc_ext.ops.conv.kernel import Backward, ConvShape
 from tests import simulator
 

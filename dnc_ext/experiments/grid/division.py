@@ -10,7 +10,6 @@ from dnc_ext.experiments.grid import paper
 from dnc_ext.experiments.grid.cell import Cell, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.ops.lasso import check_l1
 from dnc_ext.settings import Preparing, Pretrained
 
 
@@ -20,7 +19,6 @@ class Division(Preparing, Pretrained, Cell):
 
     def check(self, bench: Workbench) -> dict[str, str]:
         check_method(self.method)
-        check_l1(self.l1 or 0)
         return {"model": bench.backbone(self.model, self.weights, None).digest}
 
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:

@@ -12,7 +12,7 @@ from dnc_ext.experiments.grid.queue import plan, run_cells
 from dnc_ext.experiments.grid.reading import read_grid
 from dnc_ext.experiments.grid.tables import write_tables
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.ops.conv import check_algorithm
+from dnc_ext.ops.conv.table import check_algorithm
 from dnc_ext.pipelines.stages import ready_backend
 from dnc_ext.settings.research import Benchmark
 

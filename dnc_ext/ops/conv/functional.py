@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from dnc_ext.errors import InputError
 from dnc_ext.ops.conv.autograd import forward_op, shape_of
 from dnc_ext.ops.conv.composed import autocast_dtype, weight_for
-from dnc_ext.ops.conv.kernel import ConvShape, Pair, Plan
+from dnc_ext.ops.conv.kernel import Pair, Plan
 from dnc_ext.ops.conv.table import COMPOSED, make_plan
 
 Size = int | Sequence[int]
@@ -71,7 +71,11 @@ def convolve(
     x = x if dtype is None else x.to(dtype)
     geometry = (*stride, *zeros, *dilation, groups)
     shape = shape_of(x, atoms, coefficients, geometry)
-    _check_size(shape)
+    if min(*shape.out_size, *shape.size) < 1:
+        raise InputError(
+            f"an input of size {shape.size} with padding {shape.padding} is smaller than a "
+            f"kernel of size {shape.kernel_size} with dilation {shape.dilation}"
+        )
 
     plan = make_plan(algorithm, shape, x.device)
     if algorithm != "composed" and coefficients.requires_grad:
@@ -140,11 +144,3 @@ def _check_tensors(
             raise InputError(f"the input is on {x.device}, but the weights are on {weight.device}")
         if not x.is_floating_point() or (weight.dtype != x.dtype and not autocast):
             raise InputError(f"the input is {x.dtype} and the weights {weight.dtype}: cast one")
-
-
-def _check_size(shape: ConvShape) -> None:
-    if min(*shape.out_size, *shape.size) < 1:
-        raise InputError(
-            f"an input of size {shape.size} with padding {shape.padding} is smaller than a "
-            f"kernel of size {shape.kernel_size} with dilation {shape.dilation}"
-        )
