@@ -11,8 +11,7 @@ from dnc_ext.adapt.bands import widened
 from dnc_ext.adapt.dictionary import orthonormal_codes
 from dnc_ext.adapt.division import kernel_rows
 from dnc_ext.adapt.fingerprint import digest, source_fingerprint
-from dnc_ext.adapt.surgery import Model, replace_modules
-from dnc_ext.adapt.updating import is_in_head
+from dnc_ext.adapt.surgery import Model, is_in_head, replace_modules
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
 from dnc_ext.layers import AtomConv2d, UpdatedLayer

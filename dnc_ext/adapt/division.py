@@ -54,10 +54,16 @@ def divide(
     if num_atoms is not None:
         check_num_atoms(num_atoms)
     origin = Origin(method=None, fingerprint=source_fingerprint(model))
+    skipped = _reasons_to_skip(model)
     convs = {name: conv for name, conv in model.named_modules() if isinstance(conv, nn.Conv2d)}
-    skipped = _reasons_to_skip(model, convs)
-    kernels = {name: kernel_rows(conv) for name, conv in convs.items() if name not in skipped}
-    _check_finite(kernels)
+    kernels = {name: kernel_rows(conv) for name, conv in convs.items() if not skipped[conv]}
+    if not (kernels or any(isinstance(module, AtomConv2d) for module in model.modules())):
+        counts = "; ".join(f"{why}: {count}" for why, count in Counter(skipped.values()).items())
+        why = f"every convolution is skipped ({counts})" if convs else "the model has no nn.Conv2d"
+        raise InputError(f"nothing to divide: {why}")
+    for name, rows in kernels.items():
+        if not rows.square().sum().isfinite():
+            raise InputError(f"the kernel of '{name}' holds NaN, infinite or huge values")
 
     factors = _factorize_alike(kernels, num_atoms, l1, seed)
     layers = {
@@ -69,7 +75,7 @@ def divide(
     reports = tuple(
         _measure(name, kernels[name], layers[name])
         if name in layers
-        else LayerReport(name, _kernel_shape(conv), skipped=skipped[name])
+        else LayerReport(name, _kernel_shape(conv), skipped=skipped[conv])
         for name, conv in convs.items()
     )
     _warn_if_lossy(reports)
@@ -97,14 +103,8 @@ def kernel_rows(conv: nn.Conv2d) -> Tensor:
 
 def spatial_convolutions(model: nn.Module) -> list[nn.Module]:
     """The divided layers or, in a model that has none, those that `divide` would take."""
-    if divided := [module for module in model.modules() if isinstance(module, AtomConv2d)]:
-        return [*divided]
-    convs = {name: conv for name, conv in model.named_modules() if isinstance(conv, nn.Conv2d)}
-    try:
-        skipped = _reasons_to_skip(model, convs)
-    except InputError:
-        return []
-    return [conv for name, conv in convs.items() if name not in skipped]
+    divided: list[nn.Module] = [m for m in model.modules() if isinstance(m, AtomConv2d)]
+    return divided or [conv for conv, why in _reasons_to_skip(model).items() if not why]
 
 
 def stem_of(model: nn.Module) -> nn.Conv2d | AtomConv2d | None:
@@ -113,11 +113,8 @@ def stem_of(model: nn.Module) -> nn.Conv2d | AtomConv2d | None:
     return min(convs, key=lambda conv: conv.in_channels not in (1, 3), default=None)
 
 
-def _reasons_to_skip(model: nn.Module, convs: dict[str, nn.Conv2d]) -> dict[str, str]:
-    """Why each convolution that stays must stay. Refuses a model in which all of them do."""
-    has_atoms = any(isinstance(module, AtomConv2d) for module in model.modules())
-    if not (convs or has_atoms):
-        raise InputError("nothing to divide: the model has no nn.Conv2d")
+def _reasons_to_skip(model: nn.Module) -> dict[nn.Conv2d, str | None]:
+    """For each convolution, why it must stay, if it must."""
     stem = stem_of(model)
     owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
 
@@ -132,17 +129,7 @@ def _reasons_to_skip(model: nn.Module, convs: dict[str, nn.Conv2d]) -> dict[str,
             return "it shares a parameter with another module"
         return AtomConv2d.refusal(conv)
 
-    reasons = {name: why for name, conv in convs.items() if (why := reason(conv))}
-    if len(reasons) == len(convs) and not has_atoms:
-        counts = "; ".join(f"{why}: {count}" for why, count in Counter(reasons.values()).items())
-        raise InputError(f"nothing to divide: every convolution is skipped ({counts})")
-    return reasons
-
-
-def _check_finite(kernels: dict[str, Tensor]) -> None:
-    for name, rows in kernels.items():
-        if not rows.square().sum().isfinite():
-            raise InputError(f"the kernel of '{name}' holds NaN, infinite or huge values")
+    return {conv: reason(conv) for conv in model.modules() if isinstance(conv, nn.Conv2d)}
 
 
 def _factorize_alike(

@@ -1,7 +1,7 @@
 """The methods of `prepare`: which layers are converted, and which parameters then train."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -10,43 +10,22 @@ from torch import nn
 from dnc_ext.adapt.division import DEFAULT_L1, check_num_atoms, divide
 from dnc_ext.adapt.fingerprint import source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
-from dnc_ext.adapt.updating import Role, add_updates
+from dnc_ext.adapt.surgery import Role, add_updates
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import LoHa, LoKr, LoRA, Update, check_rank
 from dnc_ext.models.info import Origin, note, origin_of, unwrapped
 
 N = 0  # as a rank: the number in the method's name
+PARTS = {"atoms", "coefficients", "norm", "rest"}  # each parameter is of one
 
 
 @dataclass(frozen=True)
 class Method:
-    # Whether a module's own parameter of that name trains. One that has an update never does.
-    trains: Callable[[nn.Module, str], bool]
+    trains: Set[str]  # of PARTS. A parameter that has an update never does
     divides: bool = False  # into N atoms
     ranks: Mapping[Role, int] = field(default_factory=dict)  # of the layers that get an update
     update: type[Update] = LoRA
-
-
-def _norm(module: nn.Module, name: str) -> bool:
-    # timm and transformers define layers such as GlobalResponseNorm that share no base class.
-    return any("Norm" in cls.__name__ for cls in type(module).__mro__)
-
-
-def _atoms_and_norm(module: nn.Module, name: str) -> bool:
-    return name == "atoms" if isinstance(module, AtomConv2d) else _norm(module, name)
-
-
-def _all_but_coefficients(module: nn.Module, name: str) -> bool:
-    return not (isinstance(module, AtomConv2d) and name == "coefficients")
-
-
-def _all_but_atoms(module: nn.Module, name: str) -> bool:
-    return not (isinstance(module, AtomConv2d) and name == "atoms")
-
-
-def _all(module: nn.Module, name: str) -> bool:
-    return True
 
 
 _DC: dict[Role, int] = {"linear": 3}  # the paper's choice for ConvNeXt
@@ -55,18 +34,18 @@ _LOCO: dict[Role, int] = {"coefficients": N}
 _EVERYWHERE: dict[Role, int] = {"linear": N, "1×1": N, "spatial": N}
 
 METHODS = {
-    "atoms": Method(_atoms_and_norm, divides=True),
-    "atoms-N": Method(_atoms_and_norm, divides=True),
-    "dc-N": Method(_all_but_coefficients, divides=True, ranks=_DC),
-    "dc-N+loco": Method(_all_but_coefficients, divides=True, ranks=_DC | _LOCO),
-    "dc-N-coeff": Method(_all_but_atoms, divides=True),
-    "lodc-N": Method(_all_but_coefficients, divides=True, ranks=_LODC),
-    "lodc-N+loco": Method(_all_but_coefficients, divides=True, ranks=_LODC | _LOCO),
-    "lora-N": Method(_all, ranks=_EVERYWHERE),
-    "loha-N": Method(_all, ranks=_EVERYWHERE, update=LoHa),
-    "lokr-N": Method(_all, ranks=_EVERYWHERE, update=LoKr),
-    "norm": Method(_norm),
-    "full": Method(_all),
+    "atoms": Method({"atoms", "norm"}, divides=True),
+    "atoms-N": Method({"atoms", "norm"}, divides=True),
+    "dc-N": Method(PARTS - {"coefficients"}, divides=True, ranks=_DC),
+    "dc-N+loco": Method(PARTS - {"coefficients"}, divides=True, ranks=_DC | _LOCO),
+    "dc-N-coeff": Method(PARTS - {"atoms"}, divides=True),
+    "lodc-N": Method(PARTS - {"coefficients"}, divides=True, ranks=_LODC),
+    "lodc-N+loco": Method(PARTS - {"coefficients"}, divides=True, ranks=_LODC | _LOCO),
+    "lora-N": Method(PARTS, ranks=_EVERYWHERE),
+    "loha-N": Method(PARTS, ranks=_EVERYWHERE, update=LoHa),
+    "lokr-N": Method(PARTS, ranks=_EVERYWHERE, update=LoKr),
+    "norm": Method({"norm"}),
+    "full": Method(PARTS),
 }
 
 
@@ -121,7 +100,11 @@ def prepare(
 def check_method(method: str, algorithm: str = "auto") -> None:
     """Raises what `prepare` would for these names, before any model is loaded."""
     chosen, _ = _parse(method)
-    if algorithm == "fused" and ("coefficients" in chosen.ranks or chosen.trains is _all_but_atoms):
+    if (
+        algorithm == "fused"
+        and chosen.divides
+        and "coefficients" in {*chosen.ranks, *chosen.trains}
+    ):
         raise InputError(
             f"'{method}' trains the coefficients, which the fused kernel gives no gradient; "
             "use the algorithm 'auto' or 'composed'"
@@ -148,6 +131,13 @@ def _trainable(model: nn.Module, method: Method) -> set[torch.Tensor]:
         parameter
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.is_floating_point() and method.trains(module, name)
+        if parameter.is_floating_point() and _part(module, name) in method.trains
     }
     return chosen - {layer.source for layer in model.modules() if isinstance(layer, UpdatedLayer)}
+
+
+def _part(module: nn.Module, name: str) -> str:
+    if isinstance(module, AtomConv2d) and name in PARTS:
+        return name
+    # timm and transformers define layers such as GlobalResponseNorm that share no base class.
+    return "norm" if any("Norm" in cls.__name__ for cls in type(module).__mro__) else "rest"
