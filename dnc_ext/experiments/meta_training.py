@@ -23,8 +23,13 @@ from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty, write_result
 from dnc_ext.pipelines.scoring import HEAD_PROTOCOL
 from dnc_ext.pipelines.stages import ready_model, result_of, timed, untrained
 from dnc_ext.recipes import meta_train
-from dnc_ext.recipes.episodic import OVERSIZE, Curriculum
-from dnc_ext.recipes.meta import VALIDATE_EVERY, check_curriculum, validation_episodes_of
+from dnc_ext.recipes.episodic import (
+    OVERSIZE,
+    VALIDATE_EVERY,
+    Curriculum,
+    check_curriculum,
+    validation_episodes_of,
+)
 from dnc_ext.settings import Precise, Preparing
 from dnc_ext.settings.research import FROZEN, MetaTrain
 from dnc_ext.training import Training, reusing_memory

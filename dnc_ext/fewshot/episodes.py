@@ -1,4 +1,6 @@
-"""Few-shot episodes, drawn exactly as the cross-domain benchmark draws them."""
+"""Few-shot episodes: those that score, as the cross-domain benchmark draws them, and an epoch
+of those that train.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,6 +86,25 @@ def large_classes(labels: Tensor, classes: Sequence[str], needed: int, ways: int
     if rare := [f"'{classes[k]}' ({count})" for k, count in enumerate(counts) if count < needed]:
         warn(f"an episode needs {needed} images of a class, which leaves out {listed(rare)}")
     return large
+
+
+def draw_epoch(labels: np.ndarray, ways: int, images: int, rng: np.random.Generator) -> np.ndarray:
+    """Positions (episodes, ways, images), none of them twice.
+
+    An episode draws its classes in proportion to their unused images. A class retires once it has
+    too few, and the epoch ends when too few classes remain.
+    """
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    unused = np.bincount(labels)
+    starts, episodes = unused.cumsum() - unused, []
+    while len(open_classes := np.flatnonzero(unused >= images)) >= ways:
+        # The first arrivals of exponential clocks are a weighted draw without replacement.
+        arrivals = rng.exponential(size=len(open_classes)) / unused[open_classes]
+        chosen = open_classes[arrivals.argsort()[:ways]]
+        unused[chosen] -= images
+        episodes.append(starts[chosen] + unused[chosen])
+    return by_class[np.array(episodes, np.int64).reshape(-1, ways, 1) + np.arange(images)]
 
 
 def _check_settings(shots: int, ways: int, queries: int, episodes: int, seed: int) -> None:

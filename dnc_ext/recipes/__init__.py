@@ -1,7 +1,7 @@
 """What the loop trains on, and the functions that start each kind of training."""
 
+from dnc_ext.recipes.episodic import meta_train
 from dnc_ext.recipes.labeled import finetune
-from dnc_ext.recipes.meta import meta_train
 from dnc_ext.recipes.unlabeled import RECIPES, conform, needs_source
 
 __all__ = ["RECIPES", "conform", "finetune", "meta_train", "needs_source"]

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from dnc_ext.errors import InputError
 from dnc_ext.training.recipe import Batch, Recipe, Settings
-from dnc_ext.training.student import Student
-from dnc_ext.training.views import Views
+from dnc_ext.training.student import Student, Views
 
 FIT_ITERATIONS = 200
 

@@ -31,8 +31,7 @@ from dnc_ext.settings import MOST_IMAGES, between
 from dnc_ext.training.checkpoint import earlier_findings
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Recipe, Settings
-from dnc_ext.training.student import Student
-from dnc_ext.training.views import Views
+from dnc_ext.training.student import Student, Views
 
 RECIPES: dict[str, type[Recipe]] = {
     "neighbors": Neighbors,

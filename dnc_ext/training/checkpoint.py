@@ -1,20 +1,27 @@
 """Saves a training between two steps, and resumes it. docs/formats.md specifies the file."""
 
+import hashlib
+import json
 import logging
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from dnc_ext import archive, distributed
+from dnc_ext.data import PixelStore
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
-from dnc_ext.training.identity import DIGEST_PREFIX, identify
 from dnc_ext.training.step import Step
 
 KIND, FORMAT = "checkpoint", 1
 SAVE_SECONDS = 30.0
 PATIENCE = 50  # saves are at least this many times further apart than one of them takes
+DIGEST_VALUES = 2**24  # of a tensor, brought to the host at a time
+DIGEST_PREFIX = "sha256:"
 
 
 class Checkpoint:
@@ -88,3 +95,36 @@ def earlier_findings(path: StrPath | None) -> dict[str, float]:
     """What the recipe found before its first step. Resuming from a bad file says what is wrong."""
     found = path and archive.peek(Path(path).expanduser(), KIND)
     return found.manifest.get("findings", {}) if found else {}
+
+
+def identify(name: str, step: Step) -> dict[str, Any]:
+    """All that decides a training's result, as JSON values, taken before its first step.
+
+    It is compared with a saved run or another rank's. A refusal names the first that differs.
+    """
+    student = step.student
+    run = {
+        "recipe": name,
+        **student.spec.as_json(),
+        "images": student.images.store,
+        **step.settings.deciding(),
+        "precision": student.precision,
+        **step.recipe.inputs,
+        "weights": _digest([*student.model.parameters(), *student.model.buffers()]),
+        "trained tensors": _digest([torch.tensor(list(" ".join(step.changing).encode()))]),
+    }
+    return json.loads(json.dumps(run, default=_as_json))
+
+
+def _as_json(value: Any) -> Any:  # a tensor, or a NumPy number
+    return _digest([value]) if isinstance(value, Tensor | PixelStore) else value.item()
+
+
+def _digest(tensors: Iterable[Tensor | PixelStore]) -> str:
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(f"{list(tensor.shape)}".encode())
+        values = torch.atleast_1d(tensor.detach()) if isinstance(tensor, Tensor) else tensor
+        for rows in values.split(1 + DIGEST_VALUES // max(1, values.shape[1:].numel())):
+            hashed.update(rows.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return f"{DIGEST_PREFIX}{hashed.hexdigest()[:16]}"

@@ -15,8 +15,7 @@ from dnc_ext.layers.tracing import is_watched
 from dnc_ext.models import record_input_spec
 from dnc_ext.progress import progress_bar
 from dnc_ext.training.capture import has_graphs
-from dnc_ext.training.checkpoint import Checkpoint
-from dnc_ext.training.identity import identify
+from dnc_ext.training.checkpoint import Checkpoint, identify
 from dnc_ext.training.interrupt import deferring_signals
 from dnc_ext.training.memory import RETURNING, tune, weighing_step
 from dnc_ext.training.recipe import Recipe

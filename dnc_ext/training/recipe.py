@@ -90,7 +90,7 @@ class Recipe(ABC):
 
     def optimizer(self, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
         """One that a CUDA graph can hold, and whose state starts as zeros."""
-        return momentum_sgd(parameters, rate)
+        return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4, fused=True)
 
     @abstractmethod
     def schedule(self, step: int) -> float:
@@ -163,10 +163,6 @@ def changing(module: nn.Module, section: str = "") -> dict[str, Tensor]:
 
 def cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
-
-
-def momentum_sgd(parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4, fused=True)
 
 
 def linear(inputs: int, outputs: int, rng: np.random.Generator) -> nn.Linear:

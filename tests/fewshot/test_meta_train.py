@@ -20,7 +20,7 @@ from dnc_ext.experiments.explaining import explain
 from dnc_ext.experiments.grid.reading import read_grid
 from dnc_ext.experiments.meta_training import curriculum_of
 from dnc_ext.fewshot import CTX, DSN, FRN, ProtoNet, Score, load_head
-from dnc_ext.fewshot.epochs import draw_epoch
+from dnc_ext.fewshot.episodes import draw_epoch
 from dnc_ext.fewshot.heads import build_head
 from dnc_ext.inference import embed, embed_maps
 from dnc_ext.models import build, load_backbone, save_weights

@@ -31,8 +31,7 @@ from dnc_ext.recipes.unlabeled import bank_of
 from dnc_ext.training.loop import train
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.step import Step
-from dnc_ext.training.student import Student
-from dnc_ext.training.views import Views
+from dnc_ext.training.student import Student, Views
 
 SIZE = 8
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)

@@ -1,6 +1,7 @@
 """Metric heads on feature maps, each with or without TDM. docs/heads.md has the formulas."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +15,11 @@ from dnc_ext.fewshot.heads.protonet import ProtoNet
 
 HEADS: dict[str, Callable[..., Head]] = {"protonet": ProtoNet, "dsn": DSN, "ctx": CTX, "frn": FRN}
 # The commands' names: "frn", "frn+tdm", "dsn-affine+tdm-query".
-VARIANTS: dict[str, dict[str, Any]] = {
-    **{name: {} for name in HEADS},
-    "dsn-affine": {"affine": True},
-}
+VARIANTS = HEADS | {"dsn-affine": partial(DSN, affine=True)}
 SUFFIXES = {"": False, "+tdm": True, "+tdm-support": "support", "+tdm-query": "query"}
 NAMES = {
-    variant + suffix: (HEADS[variant.partition("-")[0]], {"tdm": tdm, **options})
-    for variant, options in VARIANTS.items()
+    variant + suffix: partial(kind, tdm=tdm)
+    for variant, kind in VARIANTS.items()
     for suffix, tdm in SUFFIXES.items()
 }
 
@@ -37,10 +35,9 @@ def check_head(name: str) -> None:
 def build_head(name: str, channels: int, seed: int = 0) -> Head:
     """An untrained head, such as "frn+tdm". With or without TDM, the rest starts the same."""
     check_head(name)
-    kind, options = NAMES[name]
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        return kind(channels, **options)
+        return NAMES[name](channels)
 
 
 __all__ = ["CTX", "DSN", "FRN", "HEADS", "Head", "ProtoNet", "build_head", "check_head"]
