@@ -1,5 +1,6 @@
 """The errors and the warning that are addressed to users."""
 
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -59,6 +60,15 @@ def failing_as(
         raise kind(f"{what}: {first_line(error)}{remedy and '; '}{remedy}") from error
 
 
+@contextmanager
+def in_context(before: str = "", after: str = "") -> Iterator[None]:
+    """Puts words around the message of an `InputError`, to say what it is about or what helps."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{before}{error}{after}") from error
+
+
 def require_one_of(what: str, name: object, known: Collection[str]) -> None:
     if not isinstance(name, str) or name not in known:
         raise InputError(f"unknown {what} {name!r}; choose from {', '.join(known)}")
@@ -82,12 +92,6 @@ def listed(names: list[str], most: int = 5) -> str:
 
 def out_of_memory(error: BaseException) -> bool:
     """On any device. Only CUDA's allocator has an error class for it; the others have words."""
-    words = (
-        "out of memory",
-        "can't allocate memory",
-        "not enough memory",
-        "alloc_failed",
-        "bad_alloc",
-    )
-    said = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in words)
+    words = "out of memory|can't allocate memory|not enough memory|alloc_failed|bad_alloc"
+    said = isinstance(error, RuntimeError) and bool(re.search(words, str(error).lower()))
     return said or isinstance(error, MemoryError)

@@ -1,33 +1,29 @@
 """The nine data sets of the cross-domain few-shot benchmark."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from dnc_ext.data import annotated, class_trees
 from dnc_ext.data.listing import ListedSource
-from dnc_ext.errors import InputError, warn
+from dnc_ext.errors import InputError, in_context, warn
 
 
 @dataclass(frozen=True)
 class Benchmark:
     title: str
-    read: Callable[[Path], ListedSource]
+    read: class_trees.Reader
     images: int
     layout: str
     last_fifth: bool = False  # its published 20% list is the end of the shuffle, not the start
 
     def source(self, root: Path) -> ListedSource:
-        try:
+        what = f"cannot read {self.title} from {root}: "
+        with in_context(what, f"; the folder must hold {self.layout}"):
             if not root.is_dir():
                 raise InputError("there is no such folder")
             source = self.read(root.absolute())
             if not source.names:
                 raise InputError("it has no images")
-        except InputError as error:
-            raise InputError(
-                f"cannot read {self.title} from {root}: {error}; the folder must hold {self.layout}"
-            ) from error
         if len(source.names) != self.images:
             warn(
                 f"{root} has {len(source.names):,} images, but the benchmark's {self.title} has "
@@ -53,21 +49,21 @@ BENCHMARKS = {
     ),
     "eurosat": Benchmark(
         "EuroSAT",
-        class_trees.eurosat,
+        class_trees.named(class_trees.EUROSAT, "2750", "EuroSAT/2750", "EuroSAT_RGB"),
         27_000,
         "2750/AnnualCrop/AnnualCrop_1.jpg and so on, for 10 classes",
         last_fifth=True,
     ),
     "cropdisease": Benchmark(
         "CropDisease",
-        class_trees.cropdisease,
+        class_trees.matching("*___*", "dataset/train", "train"),
         43_456,
         "dataset/train/Apple___Apple_scab/*.JPG and so on, for 38 classes",
         last_fifth=True,
     ),
     "cub": Benchmark(
         "CUB",
-        class_trees.cub,
+        class_trees.matching("[0-9][0-9][0-9].*", "CUB_200_2011/images", "images"),
         11_788,
         "CUB_200_2011/images/001.Black_footed_Albatross/*.jpg and so on, for 200 classes",
     ),
@@ -86,7 +82,7 @@ BENCHMARKS = {
     ),
     "plantae": Benchmark(
         "Plantae",
-        class_trees.plantae,
+        class_trees.named(class_trees.PLANTAE, "train_val2018/Plantae", "Plantae"),
         26_650,
         "iNaturalist 2018's train_val2018/Plantae/5265/*.jpg and so on, for its 69 largest plants",
     ),

@@ -47,9 +47,10 @@ def split_classes(
     """
     root = Path(path).expanduser()
     if layout is None and not is_split(root):
-        entries = _entries(_folder(root))
+        entries = _class_folders(root)
         parts = _drawn(sorted({entry.label for entry in entries}), counts, seed)
-        return ClassSplit(*(ImageSet(ListedSource(_of(entries, classes))) for classes in parts))
+        sources = (ListedSource(e for e in entries if e.label in classes) for classes in parts)
+        return ClassSplit(*map(ImageSet, sources))
     if counts is not None:
         raise InputError(f"the classes in {root} are already split, so they take no counts")
     return _prepared(root) if layout is None else _published(root, layout)
@@ -61,8 +62,7 @@ def is_split(root: Path) -> bool:
 
 def load_classes(root: Path, without: Collection[str]) -> ImageSet:
     """The class folders of `root`, but for those named."""
-    entries = [entry for entry in _entries(_folder(root)) if entry.label not in without]
-    return ImageSet(ListedSource(entries))
+    return ImageSet(ListedSource(e for e in _class_folders(root) if e.label not in without))
 
 
 class _Framed(ListedSource):
@@ -94,17 +94,13 @@ def _published(root: Path, layout: str) -> ClassSplit:
         )
     parts = {name: known.part(rank, name) for rank, name in enumerate(source.classes, 1)}
     entries, boxes = _entries(source), known.boxes(source) if known.boxes else None
-    return ClassSplit(
-        *(
-            ImageSet(_Framed((e for e in entries if parts[e.label] == part), part, boxes))
-            for part in ClassSplit._fields
-        )
-    )
+    members = {part: [e for e in entries if parts[e.label] == part] for part in ClassSplit._fields}
+    return ClassSplit(*(ImageSet(_Framed(own, part, boxes)) for part, own in members.items()))
 
 
 def _prepared(root: Path) -> ClassSplit:
     split = ClassSplit(
-        *(ImageSet(_Framed(_entries(_folder(root / part)), part)) for part in ClassSplit._fields)
+        *(ImageSet(_Framed(_class_folders(root / part), part)) for part in ClassSplit._fields)
     )
     classes = [name for images in split for name in images.classes]
     if len(set(classes)) < len(classes):
@@ -128,17 +124,12 @@ def _drawn(classes: list[str], counts: Sequence[int] | None, seed: int) -> list[
     return [{classes[i] for i in part} for part in np.split(order, np.cumsum(counts))[:3]]
 
 
-def _folder(root: Path) -> FolderSource:
-    source = FolderSource(root)
-    ImageSet(source).require_labels()
-    return source
+def _class_folders(root: Path) -> list[Entry]:
+    ImageSet(source := FolderSource(root)).require_labels()
+    return _entries(source)
 
 
 def _entries(source: FolderSource | ListedSource) -> list[Entry]:
     """Both name an image CLASS/FILE."""
     names = enumerate(source.names)
     return [Entry(name, source.path(index), name.partition("/")[0]) for index, name in names]
-
-
-def _of(entries: list[Entry], classes: set[str]) -> list[Entry]:
-    return [entry for entry in entries if entry.label in classes]

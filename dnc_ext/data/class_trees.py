@@ -1,6 +1,6 @@
 """Readers of the benchmark's data sets that come as one folder per class."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,21 +29,24 @@ MINIIMAGENET = """n01532829 n01558993 n01704323 n01749939 n01770081 n01843383 n0
     n13054560 n13133613"""
 WORDNET_ID_LENGTH = 9
 
-
-def eurosat(root: Path) -> ListedSource:
-    return _listed(_named(root, ["2750", "EuroSAT/2750", "EuroSAT_RGB"], EUROSAT.split()))
+Reader = Callable[[Path], ListedSource]
 
 
-def cropdisease(root: Path) -> ListedSource:
-    return _listed(_matching(root, ["dataset/train", "train"], "*___*"))
+def named(classes: str, *inside: str) -> Reader:
+    """Reads the folders of these classes, which lie in the root or in one of `inside`."""
+    return lambda root: _listed(_named(root, inside, classes.split()))
 
 
-def cub(root: Path) -> ListedSource:
-    return _listed(_matching(root, ["CUB_200_2011/images", "images"], "[0-9][0-9][0-9].*"))
+def matching(pattern: str, *inside: str) -> Reader:
+    """The same for classes that are known by the pattern of their names."""
 
+    def read(root: Path) -> ListedSource:
+        for path in (*inside, "."):
+            if folders := [folder for folder in (root / path).glob(pattern) if folder.is_dir()]:
+                return _listed(folders)
+        raise InputError(f"there are no class folders in {inside[0]}")
 
-def dogs(root: Path) -> ListedSource:
-    return _listed(_matching(root, ["Images", "images/Images"], "n[0-9]*-*"))
+    return read
 
 
 def places(root: Path) -> ListedSource:
@@ -55,10 +58,6 @@ def places(root: Path) -> ListedSource:
         entries = _entries(folder)
         chosen += [entries[index] for index in random.permutation(len(entries))[:PLACES_PER_CLASS]]
     return ListedSource(chosen)
-
-
-def plantae(root: Path) -> ListedSource:
-    return _listed(_named(root, ["train_val2018/Plantae", "Plantae"], PLANTAE.split()))
 
 
 def miniimagenet(root: Path) -> ListedSource:
@@ -83,13 +82,6 @@ def _named(root: Path, inside: Sequence[str], classes: Sequence[str]) -> list[Pa
         if not (parent / name).is_dir():
             raise InputError(f"there is no folder {(parent / name).relative_to(root)}")
     return [parent / name for name in classes]
-
-
-def _matching(root: Path, inside: Sequence[str], pattern: str) -> list[Path]:
-    for path in (*inside, "."):
-        if folders := [folder for folder in (root / path).glob(pattern) if folder.is_dir()]:
-            return folders
-    raise InputError(f"there are no class folders in {inside[0]}")
 
 
 def _entries(folder: Path) -> list[Entry]:

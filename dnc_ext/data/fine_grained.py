@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dnc_ext.data.benchmarks import BENCHMARKS, Benchmark
-from dnc_ext.data.class_trees import dogs
+from dnc_ext.data.class_trees import matching
 from dnc_ext.data.folder import image_names
 from dnc_ext.data.listing import Entry, ListedSource
 from dnc_ext.errors import InputError, failing_as
@@ -85,7 +85,7 @@ FINE_GRAINED = {
     "dogs": FineGrained(
         Benchmark(
             "Stanford Dogs",
-            dogs,
+            matching("n[0-9]*-*", "Images", "images/Images"),
             20_580,
             "Images/n02085620-Chihuahua/*.jpg and so on, for 120 classes",
         ),

@@ -31,7 +31,7 @@ from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, UnreadableImages, first_line, listed, warn
 from dnc_ext.models import InputSpec, input_spec_of
 from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Range
-from dnc_ext.progress import Progress, progress_bar
+from dnc_ext.progress import Progress, counting, progress_bar
 
 MAX_MEMORY_BYTES = 2**27  # of one set at one size, beside a step of 3 GB; more goes to the disk
 MAX_SIZE = 4096
@@ -305,10 +305,8 @@ class ImageSet:
 
     def _blocks(self, spec: InputSpec, progress: Progress) -> Generator[np.ndarray, None, None]:
         remarks = Remarks(spec, self._reading.tile)
-        with progress_bar("Decoding", len(self), progress) as advance:
-            for block in self._source.blocks(self._indices, spec, remarks):
-                yield block
-                advance(len(block))
+        blocks = self._source.blocks(self._indices, spec, remarks)
+        yield from counting("Decoding", blocks, len(self), progress)
         remarks.warn(len(self))
 
 

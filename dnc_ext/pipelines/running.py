@@ -10,7 +10,7 @@ from torch import Tensor
 from dnc_ext import distributed, models
 from dnc_ext.adapt import save_adapter
 from dnc_ext.data import ImageSet, load_digits, load_images
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, in_context
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
 from dnc_ext.inference.checking import Sample, check_features
@@ -47,13 +47,9 @@ def run_job(job: Run) -> dict[str, Any] | None:
             images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
         unlabeled, labeled = split_images(images, job.unlabeled)
         labeled.require_labels()
-        try:
+        aside = f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
+        with in_context(aside, "; for smaller episodes, use dnc adapt and then dnc eval"):
             episodes = fitting_episodes(labeled)
-        except InputError as error:
-            raise InputError(
-                f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
-                f"{error}; for smaller episodes, use dnc adapt and then dnc eval"
-            ) from error
         job = with_preset(job, unlabeled, device)
         source = models.load_backbone(job.model, job.weights)
         model = copy.deepcopy(source).to(device)

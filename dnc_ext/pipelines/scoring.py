@@ -13,7 +13,7 @@ from dnc_ext.data import ImageSet, load_images, split_classes
 from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.data.class_split import is_split, load_classes
 from dnc_ext.data.fine_grained import FINE_GRAINED
-from dnc_ext.errors import InputError, require_one_of
+from dnc_ext.errors import InputError, in_context, require_one_of
 from dnc_ext.fewshot import Head, Score, evaluate_head, load_head
 from dnc_ext.fewshot.episodes import large_classes
 from dnc_ext.fewshot.heads import build_head, check_head
@@ -43,10 +43,8 @@ def run_scoring(job: Eval) -> dict[str, Any]:
     options = (HEAD_PROTOCOL if head else {"queries": QUERIES}) | given
     needed = max(job.shots) + options["queries"]
     among = large_classes(images.require_labels(), images.classes, needed, job.ways)
-    try:
+    with in_context(after="; --ways, --shots and --queries size an episode"):
         episodes = draw_episodes(images, job.shots, among=among, **options)
-    except InputError as error:
-        raise InputError(f"{error}; --ways, --shots and --queries size an episode") from error
     size = models.input_spec_of(model).size
     log.info(f"Scoring on {len(images):,} images of {len(images.classes)} classes, at size {size}")
 

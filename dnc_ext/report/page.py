@@ -39,12 +39,10 @@ def report_page(
     accuracy, losses = result["accuracy"], result["training"]["losses"]
     shown, *maps = embedding_maps(images.require_labels(), source_features, adapted_features)
     with styled():
-        charts = {
-            "accuracy": accuracy_chart(
-                accuracy["source"], accuracy["adapted"], result["evaluation"]["ways"]
-            ),
-            **({"loss": loss_chart(losses)} if losses else {}),
-        }
+        ways = result["evaluation"]["ways"]
+        charts = {"accuracy": accuracy_chart(accuracy["source"], accuracy["adapted"], ways)}
+        if losses:
+            charts["loss"] = loss_chart(losses)
         drawn = {
             "charts": {name: figure_uri(chart) for name, chart in charts.items()},
             "maps": [(each, figure_uri(map_figure(each))) for each in maps],

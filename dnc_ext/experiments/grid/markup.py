@@ -28,7 +28,9 @@ class Table:
 def as_csv(rows: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     text.write("\ufeff")  # without this mark Excel does not read UTF-8
-    csv.writer(text).writerows(map(_not_a_formula, row) for row in rows)
+    csv.writer(text).writerows(
+        [to_cell(c) if isinstance(c, str) else c for c in row] for row in rows
+    )
     return text.getvalue()
 
 
@@ -57,10 +59,6 @@ def as_latex(caption: str, tables: Iterable[Table]) -> str:
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
         lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)
-
-
-def _not_a_formula(value: Any) -> Any:
-    return to_cell(value) if isinstance(value, str) else value
 
 
 def _markdown(text: str) -> str:

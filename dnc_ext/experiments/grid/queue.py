@@ -5,12 +5,12 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from dnc_ext.errors import DncError, InputError, first_line
+from dnc_ext.errors import DncError, first_line, in_context
 from dnc_ext.experiments.grid.cell import Cell
 from dnc_ext.experiments.grid.store import CellFiles, cell_key
 from dnc_ext.experiments.grid.workbench import Workbench
@@ -20,11 +20,10 @@ REFRESH_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(NamedTuple):
     cell: Cell
-    identity: dict[str, Any]  # all that the result depends on
     files: CellFiles
+    identity: dict[str, Any]  # all that the result depends on
     published: dict[str, float]
     title: str
 
@@ -35,13 +34,11 @@ def plan(cells: Sequence[Cell], bench: Workbench) -> list[Planned]:
     for cell in sorted(cells, key=_locality):
         parts = (f"{name} {value}" for name, value in cell.given().items() if name in shown)
         title = ", ".join(parts)
-        try:
+        with in_context(after=f" (in the cell with {title})"):
             identity = {"kind": cell.kind, "settings": cell.given(), "inputs": cell.check(bench)}
-        except InputError as error:
-            raise InputError(f"{error} (in the cell with {title})") from error
         files = CellFiles(bench.out, cell_key(identity))
         files.read()
-        planned[cell] = Planned(cell, identity, files, cell.published(bench), title)
+        planned[cell] = Planned(cell, files, identity, cell.published(bench), title)
     return [planned[cell] for cell in cells]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dnc_ext.errors import DncError, InputError
+from dnc_ext.errors import DncError, InputError, in_context
 from dnc_ext.experiments.grid.cell import Cell
 from dnc_ext.experiments.grid.queue import plan, run_cells
 from dnc_ext.experiments.grid.reading import read_grid
@@ -38,12 +38,8 @@ def run_grid(job: Benchmark, text: str, show: Callable[[dict[str, Any], str], No
         run_cells(planned, bench, write)
     if bench.leads:
         cells = [
-            {
-                "settings": e.cell.given(),
-                "record": e.files.record,
-                "status": e.files.read()["status"],
-            }
-            for e in planned
+            {"settings": cell.given(), "record": files.record, "status": files.read()["status"]}
+            for cell, files, *_ in planned
         ]
         show(job.result() | {"cells": cells}, "" if job.check else write())
     if bench.leads and not job.check:
@@ -56,10 +52,8 @@ def run_grid(job: Benchmark, text: str, show: Callable[[dict[str, Any], str], No
 
 
 def _chosen_cells(name: str, text: str, chosen: tuple[str, ...]) -> list[Cell]:
-    try:
+    with in_context(f"cannot use the grid {name}: "):
         cells = read_grid(text)
-    except InputError as error:
-        raise InputError(f"cannot use the grid {name}: {error}") from error
     known = dict.fromkeys(cell.given().get("dataset", "none") for cell in cells)
     if unknown := set(chosen) - known.keys():
         raise InputError(f"the grid has no data set '{min(unknown)}'; it has {', '.join(known)}")
