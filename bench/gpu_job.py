@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from dnc_ext import conform, evaluate, load_images, prepare
-from dnc_ext.data.digits import load_digits
+from dnc_ext.data.loading import load_digits
 from dnc_ext.errors import InputError
 from dnc_ext.models import build, load_backbone
 

@@ -78,7 +78,7 @@ def shared_maps():
         return kept[images]
 
     with (
-        patch("dnc_ext.fewshot.head_evaluation.embed_maps", once),
+        patch("dnc_ext.fewshot.evaluation.embed_maps", once),
         patch("dnc_ext.recipes.episodic.embed_maps", once),
     ):
         yield

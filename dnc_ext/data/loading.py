@@ -1,8 +1,11 @@
-"""`load_images`: chooses the reader for what the user points at."""
+"""`load_images` chooses the reader for what the user points at. `load_digits` is the example."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+
+import torch
+from torch.utils.data import TensorDataset
 
 from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.data.folder import FolderSource
@@ -11,6 +14,8 @@ from dnc_ext.data.label_table import read_labels
 from dnc_ext.data.reading import Numbers, Reading
 from dnc_ext.errors import InputError, require_one_of
 from dnc_ext.files import StrPath
+
+INK_LEVELS = 16  # of the digits
 
 
 def load_images(
@@ -71,3 +76,12 @@ def load_images(
         benchmark, root = BENCHMARKS[layout], Path(path).expanduser()
         images = ImageSet(benchmark.source(root), last_fifth=benchmark.last_fifth, reading=reading)
     return images.readable() if skip_bad else images
+
+
+def load_digits() -> ImageSet:
+    """scikit-learn's 1,797 handwritten digits, of 8×8 pixels."""
+    from sklearn import datasets  # slow to import, and only the example needs it
+
+    digits = datasets.load_digits()
+    images = torch.from_numpy(digits.images / INK_LEVELS)
+    return as_image_set(TensorDataset(images, torch.from_numpy(digits.target)))

@@ -1,8 +1,7 @@
 """Few-shot evaluation: features, episodes, the linear probe, metric heads, and statistics."""
 
 from dnc_ext.fewshot.episodes import Episodes, sample_episodes
-from dnc_ext.fewshot.evaluation import evaluate, probe
-from dnc_ext.fewshot.head_evaluation import evaluate_head, score_head
+from dnc_ext.fewshot.evaluation import evaluate, evaluate_head, probe, score_head
 from dnc_ext.fewshot.head_file import load_head, save_with_head
 from dnc_ext.fewshot.heads import CTX, DSN, FRN, Head, ProtoNet
 from dnc_ext.fewshot.score import Score

@@ -106,6 +106,16 @@ class JobSettings:
         return {"format": RESULT_FORMAT, "settings": asdict(self) | resolved}
 
 
+class WritingWeights(JobSettings):
+    """A training whose `out` is one file of tensors, with its checkpoint beside it."""
+
+    suffixes: ClassVar[tuple[str, ...]] = (".safetensors",)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.files[0].with_suffix(".checkpoint")
+
+
 class OnDevice(JobSettings):
     device: str = flag("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one.")
 

@@ -1,7 +1,7 @@
 """The records of the commands that lead from a folder of images to a classifier."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from dnc_ext.errors import InputError
 from dnc_ext.settings import (
@@ -18,6 +18,7 @@ from dnc_ext.settings import (
     Labeled,
     Stepping,
     Tolerant,
+    WritingWeights,
     argument,
     between,
     flag,
@@ -31,10 +32,8 @@ NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pd
 SUGGESTIONS = between(1, 1000)
 
 
-class MakingAdapter(Tolerant, Bands, Adapting, Kernels):
+class MakingAdapter(Tolerant, Bands, Adapting, Kernels, WritingWeights):
     """What `dnc adapt` and `dnc run` share."""
-
-    suffixes: ClassVar[tuple[str, ...]] = (".safetensors",)
 
     data: Path | None = argument("Any tree of images.", metavar="IMAGES")
     out: Path = required("The .safetensors file to write.", "FILE")
@@ -60,10 +59,6 @@ class MakingAdapter(Tolerant, Bands, Adapting, Kernels):
     def validate(self) -> None:
         if self.source_per_class and not self.source:
             raise InputError("--source-per-class needs --source")
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.out.with_suffix(".checkpoint")
 
 
 class Adapt(MakingAdapter, Labeled):
@@ -185,9 +180,7 @@ class Map(Labeled, Embedding):
         return self.out, self.out.with_suffix(".png")
 
 
-class Finetune(Labeled, Tolerant, Bands, Stepping, Adapted):
-    suffixes = (".safetensors",)
-
+class Finetune(Labeled, Tolerant, Bands, Stepping, Adapted, WritingWeights):
     labeled: Path = argument("The labeled images: class folders, or see --labels.")
     out: Path = required("The .safetensors file to write.", "FILE")
     method: str | None = flag(None, "What trains. Default: as in --adapter, or else atoms.")
@@ -195,10 +188,6 @@ class Finetune(Labeled, Tolerant, Bands, Stepping, Adapted):
         None, "The share that only judges. Default: a fifth, or 150 images.", HELD_OUT
     )
     seed: int = flag(0, "Seeds the atoms and the training, but not what is held out.", SEED)
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.out.with_suffix(".checkpoint")
 
 
 class Export(Labeled, Tolerant, Bands, Adapted):

@@ -24,6 +24,7 @@ from dnc_ext.settings import (
     Rule,
     Sized,
     Tolerant,
+    WritingWeights,
     argument,
     between,
     flag,
@@ -154,9 +155,7 @@ class MetaTrain(MetaTraining, Adapted):
         return self.out / "checkpoint.safetensors"
 
 
-class Pretrain(Published, Precise, Sized, OnDevice):
-    suffixes = (".safetensors",)
-
+class Pretrain(Published, Precise, Sized, OnDevice, WritingWeights):
     data: Path = argument(CLASS_FOLDERS)
     out: Path = required("The .safetensors file to write.", "FILE")
     model: str = flag("resnet10", "The architecture.")
@@ -168,10 +167,6 @@ class Pretrain(Published, Precise, Sized, OnDevice):
         0.0, "The share to score on, untrained.", Rule("a fraction below 1", lambda v: 0 <= v < 1)
     )
     seed: int = flag(0, "Seeds the weights and the training.", SEED)
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.out.with_suffix(".checkpoint")
 
 
 class Benchmark(Kernels):

@@ -13,7 +13,7 @@ from dnc_ext.fewshot import (
     DSN,
     FRN,
     ProtoNet,
-    head_evaluation,
+    evaluation,
     sample_episodes,
     score_head,
 )
@@ -271,7 +271,7 @@ def accuracy(logits):
 @every_kind
 @with_and_without
 def test_batches_on_cached_maps_equal_single_episodes(kind, tdm, monkeypatch):
-    monkeypatch.setattr(head_evaluation, "CPU_BATCH_VALUES", 10_000)  # a short last batch
+    monkeypatch.setattr(evaluation, "CPU_BATCH_VALUES", 10_000)  # a short last batch
     head, (maps, episodes) = make(kind, tdm), labeled_maps()
     support, query = episodes.support, episodes.query.flatten(1)
     expected = torch.stack([head(maps[s], maps[q]) for s, q in zip(support, query, strict=True)])
