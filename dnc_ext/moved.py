@@ -26,9 +26,13 @@ class OldModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if module := sys.modules.get(f"{self.__name__}.{name}"):
             return module
+        homes = (import_module(f"dnc_ext.{new}") for new in MOVED[self.__name__.partition(".")[2]])
+        if name == "__all__":
+            names = [each for home in homes for each in getattr(home, "__all__", ())]
+            return [n for n in (*names, *RENAMED, "record_preprocessing") if hasattr(self, n)]
         name = RENAMED.get(name, name)
-        for home in () if name.startswith("__") else MOVED[self.__name__.partition(".")[2]]:
-            if hasattr(module := import_module(f"dnc_ext.{home}"), name):
+        for module in () if name.startswith("__") else homes:
+            if hasattr(module, name):
                 return getattr(module, name)
         raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
 

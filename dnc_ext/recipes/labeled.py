@@ -19,7 +19,7 @@ from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.losses import length_loss
-from dnc_ext.recipes.neighbors.rates import ScaledRecipe, typical_scale
+from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.settings import HELD_OUT
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.loop import OnStep, Training, train

@@ -57,3 +57,7 @@ def test_a_command_keeps_its_flags_and_their_defaults(name):
     # None leaves the value to the job. test_files.py compares those, in result.json.
     assert not [f for f in old if old[f] != today[f] and "None" not in (old[f], today[f])]
     assert "required" not in {today[flag] for flag in today.keys() - old.keys()}
+
+
+def test_a_star_import_gives_every_name():
+    assert not NAMES.keys() - set(surface.public_names())

@@ -16,8 +16,8 @@ from dnc_ext.recipes.neighbors.describe import VIEWS, Description, centred, desc
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import judge
-from dnc_ext.recipes.neighbors.rates import ScaledRecipe, typical_scale
 from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher
+from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student
