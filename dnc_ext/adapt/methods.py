@@ -100,11 +100,8 @@ def prepare(
 def check_method(method: str, algorithm: str = "auto") -> None:
     """Raises what `prepare` would for these names, before any model is loaded."""
     chosen, _ = _parse(method)
-    if (
-        algorithm == "fused"
-        and chosen.divides
-        and "coefficients" in {*chosen.ranks, *chosen.trains}
-    ):
+    trained = {*chosen.trains, *chosen.ranks}
+    if algorithm == "fused" and chosen.divides and "coefficients" in trained:
         raise InputError(
             f"'{method}' trains the coefficients, which the fused kernel gives no gradient; "
             "use the algorithm 'auto' or 'composed'"

@@ -113,10 +113,10 @@ def evaluate_head(
     progress: Progress = True,
 ) -> dict[str, Score]:
     """Scores each named set of episodes, on maps that are computed once for all of them."""
-    embed = partial(embed_maps, model, images, size=size, precision=precision, progress=progress)
-    maps, scores = embed(), {}
+    run = partial(embed_maps, model, images, size=size, precision=precision, progress=progress)
+    maps, scores = run(), {}
     for name, drawn in episodes.items():
-        mirrored = embed(mirror=True) if drawn.support.shape[2] < head.least_shots else None
+        mirrored = run(mirror=True) if drawn.support.shape[2] < head.least_shots else None
         scores[name] = score_head(head, maps, drawn, mirrored=mirrored, progress=progress)
     return scores
 

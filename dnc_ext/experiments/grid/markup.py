@@ -28,9 +28,8 @@ class Table:
 def as_csv(rows: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     text.write("\ufeff")  # without this mark Excel does not read UTF-8
-    csv.writer(text).writerows(
-        [to_cell(c) if isinstance(c, str) else c for c in row] for row in rows
-    )
+    guarded = ([to_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
+    csv.writer(text).writerows(guarded)
     return text.getvalue()
 
 
