@@ -93,15 +93,13 @@ def forward(
     """activation(norm(conv(x)) + residual) and, if `traced`, the trace that `backward` needs."""
     y, trace = _empty_outputs(form, traced, activation, x, weight)
     maps = {"x": rows(x), "residual": rows(residual), "y": rows(y)}
+    norm = {"norm_weight": norm_weight, "norm_bias": norm_bias, "mean": mean, "variance": variance}
     native.launch(
         "packed_forward",
         **maps,
+        **norm,
         **_filters(form, filters, weight, atoms, False),
         bias=bias,
-        norm_weight=norm_weight,
-        norm_bias=norm_bias,
-        mean=mean,
-        variance=variance,
         eps=eps,
         activation=activation,
         trace=trace if traced else None,
