@@ -14,7 +14,6 @@ class Benchmark:
     read: class_trees.Reader
     images: int
     layout: str
-    last_fifth: bool = False  # its published 20% list is the end of the shuffle, not the start
 
     def source(self, root: Path) -> ListedSource:
         what = f"cannot read {self.title} from {root}: "
@@ -32,34 +31,32 @@ class Benchmark:
         return source
 
 
+# Their published 20% lists are the end of the shuffle, not the start.
+LAST_FIFTH = ("chestx", "isic", "eurosat", "cropdisease")
 BENCHMARKS = {
     "chestx": Benchmark(
         "ChestX",
         annotated.chestx,
         25_848,
         "Data_Entry_2017.csv, and images/*.png or images_001/images/*.png to images_012/",
-        last_fifth=True,
     ),
     "isic": Benchmark(
         "ISIC",
         annotated.isic,
         10_015,
         "ISIC2018_Task3_Training_GroundTruth.csv and ISIC2018_Task3_Training_Input/*.jpg",
-        last_fifth=True,
     ),
     "eurosat": Benchmark(
         "EuroSAT",
         class_trees.named(class_trees.EUROSAT, "2750", "EuroSAT/2750", "EuroSAT_RGB"),
         27_000,
         "2750/AnnualCrop/AnnualCrop_1.jpg and so on, for 10 classes",
-        last_fifth=True,
     ),
     "cropdisease": Benchmark(
         "CropDisease",
         class_trees.matching("*___*", "dataset/train", "train"),
         43_456,
         "dataset/train/Apple___Apple_scab/*.JPG and so on, for 38 classes",
-        last_fifth=True,
     ),
     "cub": Benchmark(
         "CUB",

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import TensorDataset
 
-from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.data.benchmarks import BENCHMARKS, LAST_FIFTH
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.image_set import Images, ImageSet, as_image_set
 from dnc_ext.data.label_table import read_labels
@@ -73,8 +73,8 @@ def load_images(
         raise InputError(f"the layout {layout} brings its own labels")
     else:
         require_one_of("layout", layout := str(layout).lower(), BENCHMARKS)
-        benchmark, root = BENCHMARKS[layout], Path(path).expanduser()
-        images = ImageSet(benchmark.source(root), last_fifth=benchmark.last_fifth, reading=reading)
+        source = BENCHMARKS[layout].source(Path(path).expanduser())
+        images = ImageSet(source, last_fifth=layout in LAST_FIFTH, reading=reading)
     return images.readable() if skip_bad else images
 
 

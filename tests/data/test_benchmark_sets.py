@@ -9,7 +9,7 @@ from scipy.io import savemat
 
 from dnc_ext import load_images
 from dnc_ext.data import class_trees
-from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.data.benchmarks import BENCHMARKS, LAST_FIFTH
 from dnc_ext.errors import DncWarning, InputError
 from tests.pictures import class_folders, noise, save
 
@@ -65,7 +65,7 @@ def test_eurosat_gives_the_published_list_at_a_fifth_only(tmp_path, monkeypatch)
 
 
 def test_only_four_sets_take_their_fifth_from_the_end():
-    ends = [name for name, benchmark in BENCHMARKS.items() if benchmark.last_fifth]
+    ends = [name for name in BENCHMARKS if name in LAST_FIFTH]
     assert ends == ["chestx", "isic", "eurosat", "cropdisease"]
 
 
