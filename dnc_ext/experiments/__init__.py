@@ -1,1 +1,1 @@
-"""The research commands: grids, meta-training and pretraining."""
+"""Grids, meta-training and pretraining, and the commands that explain and compare results."""

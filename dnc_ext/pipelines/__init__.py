@@ -1,1 +1,1 @@
-"""One function for each everyday command: settings in, files out."""
+"""One function for each command but those of experiments/: settings in, files out."""
