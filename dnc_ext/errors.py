@@ -57,7 +57,7 @@ def failing_as(
     except DncError:
         raise
     except causes as error:
-        raise kind(f"{what}: {first_line(error)}{remedy and '; '}{remedy}") from error
+        raise kind(f"{what}: {first_line(error).rstrip('.')}{remedy and '; '}{remedy}") from error
 
 
 @contextmanager

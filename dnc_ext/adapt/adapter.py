@@ -83,6 +83,7 @@ def adapter_of(model: nn.Module) -> Adapter:
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
         tensors=tensors,
         source_atoms={name: form.atoms for name, form in closed_forms.items()},
+        labeled=origin.labeled,
     )
 
 
@@ -124,11 +125,11 @@ def rebuild_layers(
 ) -> tuple[dict[str, nn.Module], dict[str, Tensor]]:
     """The adapter's layers by name, and the tensors that the model would have with them.
 
-    Checks that the adapter fits, and fills in `origin.layers`. The model does not change.
+    Checks that the adapter fits, and fills in `origin`. The model does not change.
     """
     _check_source(adapter, origin.fingerprint, _head(model).keys() & adapter.tensors, path)
 
-    modules = dict(model.named_modules())
+    modules, origin.labeled = dict(model.named_modules()), adapter.labeled
     layers: dict[str, nn.Module] = {}
     state = named_tensors(model)
     for name, entry in adapter.layers.items():

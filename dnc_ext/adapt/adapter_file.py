@@ -37,6 +37,7 @@ class Adapter:
     trainable: list[str]
     tensors: dict[str, Tensor]  # by their names in the adapted model
     source_atoms: dict[str, Tensor]  # (m, kh·kw), by layer
+    labeled: tuple[str, ...] = ()
 
     def as_part(self) -> archive.Part:
         spec = self.info.preprocessing
@@ -47,6 +48,7 @@ class Adapter:
             "fingerprint": self.fingerprint,
             "layers": {name: asdict(layer) for name, layer in self.layers.items()},
             "trainable": self.trainable,
+            **({"labeled": self.labeled} if self.labeled else {}),
         }
         sections = {"model": self.tensors, "source_atoms": self.source_atoms}
         tensors = {f"{s}/{name}": t for s, named in sections.items() for name, t in named.items()}
@@ -68,6 +70,7 @@ def read_adapter(path: StrPath) -> Adapter:
             trainable=list(map(str, manifest["trainable"])),
             tensors=part.section("model/"),
             source_atoms=part.section("source_atoms/"),
+            labeled=tuple(map(str, manifest.get("labeled", ()))),
         )
 
 

@@ -26,7 +26,7 @@ from dnc_ext.data.decode.rendering import count_bands
 from dnc_ext.data.pixel_store import PixelStore, require_disk
 from dnc_ext.data.ranges import fit_range
 from dnc_ext.data.reading import Reading
-from dnc_ext.data.remarks import Remarks, warn_of_other_depth
+from dnc_ext.data.remarks import Note, Remarks, warn_of_other_depth
 from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, UnreadableImages, first_line, listed, warn
 from dnc_ext.models import InputSpec, input_spec_of
@@ -59,6 +59,8 @@ class ImageSet:
         self._stores: dict[Hashable, PixelStore] = {}
         self._ranges: dict[Hashable, tuple[Range, ...] | None] = {}
         self._whole: ImageSet | None = None  # of a subset, whose pictures are on the whole's scale
+        self.pile: ImageSet | None = None  # of a table's images: their folder, which sets the range
+        self.note: Note | None = None  # takes what decoding shows, in place of the warnings
         self.skipped: dict[str, str] = {}  # what `readable` left out: each path, and why
 
     def __len__(self) -> int:
@@ -163,7 +165,8 @@ class ImageSet:
             logging.getLogger(__name__).info(f"Skipped: {cause}")
         warn(f"skipped {len(skipped):,} of {len(self):,} images: {listed(list(skipped), 20)}")
         part = self._part(kept)
-        part._last_fifth, part.skipped = self._last_fifth, self.skipped | skipped
+        part._last_fifth, part.pile = self._last_fifth, self.pile
+        part.skipped = self.skipped | skipped
         return part
 
     def _part(self, indices: list[int], labeled: bool = True) -> "ImageSet":
@@ -209,6 +212,20 @@ class ImageSet:
         if not spec.range and (own_range := images.input_spec(model).range):
             warn_of_other_depth(own_range)
         return images
+
+    def beside(self, images: "ImageSet", model: nn.Module) -> "ImageSet":
+        """A support, without the bands that it was given if they can only be meant for `images`:
+        those have another count, and it lacks them or has the ones that the model was adapted on.
+        """
+        bands, recorded = self._reading.bands, input_spec_of(model).bands
+        if isinstance(bands, tuple):
+            own = self._bands
+            if own != images._bands and (max(bands) > own or max(recorded or [own + 1]) <= own):
+                return self.read_by(replace(self._reading, bands=None, rgb=None))
+            if recorded and recorded != bands != self._reading.rgb:
+                theirs, ours = (",".join(map(str, each)) for each in (recorded, bands))
+                warn(f"the model was adapted on bands {theirs}; reading {ours} in their place")
+        return self
 
     @property
     def deep(self) -> bool:
@@ -259,6 +276,9 @@ class ImageSet:
         images = chain.from_iterable(self._blocks(spec, progress=False))
         return map(torch.from_numpy, map(np.stack, iter(lambda: list(islice(images, count)), [])))
 
+    def remarks(self, spec: InputSpec) -> Remarks:
+        return Remarks(spec, self._reading.tile)
+
     def read_by(self, reading: Reading) -> "ImageSet":
         twin = copy.copy(self)  # which shares what is decoded
         twin._reading, twin._whole = reading, None
@@ -282,7 +302,8 @@ class ImageSet:
         if spec.range or spec.scale == "image":
             return spec
         if (key := (spec.bands, spec.channels)) not in self._ranges:
-            self._ranges[key] = fit_range(self._source, self._shuffled(), spec)
+            own = fit_range(self._source, self._shuffled(), spec)
+            self._ranges[key] = (own and self.pile and self.pile._fitted(spec).range) or own
         return replace(spec, range=self._ranges[key])
 
     @cached_property
@@ -304,8 +325,8 @@ class ImageSet:
         return torch.empty(shape, dtype=spec.dtype, device="meta")
 
     def _blocks(self, spec: InputSpec, progress: Progress) -> Generator[np.ndarray, None, None]:
-        remarks = Remarks(spec, self._reading.tile)
-        blocks = self._source.blocks(self._indices, spec, remarks)
+        remarks = self.remarks(spec)
+        blocks = self._source.blocks(self._indices, spec, self.note or remarks.note)
         yield from counting("Decoding", blocks, len(self), progress)
         remarks.warn(len(self))
 

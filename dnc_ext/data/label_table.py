@@ -28,6 +28,7 @@ TITLES = {
     ],
     "class": ["class", "classname label category", "labels classes labelname target"],
 }
+PREDICTED = ["file", "class", "confidence"]
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # a title or notes may come first
 MAX_BYTES = 256 * 2**20
@@ -56,6 +57,8 @@ def read_labels(
     rows = [row for table in tables for row in _rows(table, given)]
     if not rows:
         raise InputError(f"{tables[0]} gives no image a class; fill in its class column")
+    for table in sorted(set(tables) - {row.table for row in rows}):
+        warn(f"{table} gives no image a class; was it saved after it was filled in?")
     if lists := lists_among(row.label for row in rows):
         first, *others = (row for row in rows if row.label in lists)
         also = f", here and in {len(others):,} more" if others else ""
@@ -86,6 +89,8 @@ def _rows(table: Path, given: dict[str, str | None]) -> Iterator[Row]:
     """Those that have a class."""
     text = _text(table)
     delimiter, skipped, header, positions = _header(text, table, given)
+    if header[:3] == PREDICTED:
+        warn(f"{table} looks like dnc predict's own guesses; as labels, they flatter every score")
     reader = csv.reader(
         islice(io.StringIO(text, newline=""), skipped, None),
         delimiter=delimiter,

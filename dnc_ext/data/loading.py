@@ -69,6 +69,7 @@ def load_images(
         paths = [Path(table).expanduser() for table in tables]
         source = read_labels(folder, paths, file_column, class_column) if paths else folder
         images = ImageSet(source, reading=reading)
+        images.pile = ImageSet(folder) if paths else None
     elif tables:
         raise InputError(f"the layout {layout} brings its own labels")
     else:

@@ -14,6 +14,7 @@ from dnc_ext.models.input_spec import InputSpec, Range
 PERCENTILES = 0.5, 99.5
 MOST_IMAGES, LEAST_IMAGES, MOST_PIXELS = 256, 32, 2**26  # large images are sampled less
 IMAGE_VALUES = 2**15  # taken from each image, over all of its bands
+SPOTTED = 90  # the percentile, over images, of their brightest small object
 FILLED = 1 / 3  # a picture that spans this much of its type's range keeps that range
 
 
@@ -21,11 +22,12 @@ def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple
     """For each channel, or None if most images have 8 bits: one stray file must not change what
     the others mean. No-data and bad files are left out.
     """
-    samples, whites, depths = [], set(), []
+    samples, peaks, whites, depths = [], [], set(), []
     for raster, bands in _images(source, shuffled, spec):
         depths.append(bands is not None)
         if raster and bands is not None and not raster.windowed:
             samples.append(_sample(raster, bands, spec.channels))
+            peaks.append(_peaks(raster, bands, spec.channels))
             whites.add(1 if bands.dtype.kind == "f" else WHITE_16)
     if not any(depths) or 2 * sum(depths) < len(depths):
         return None
@@ -33,6 +35,9 @@ def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple
         return ((0.0, 1.0),) * spec.channels  # each has its own window
     white = float(max(whites))
     ranges = [_percentiles(column) for column in np.concatenate(samples).T]
+    # Spots and defects cover too little to count in a percentile, but they are what matters.
+    spots = np.percentile(peaks, SPOTTED, axis=0, method="lower").tolist()
+    ranges = [(a, top if top - b > b - a else b) for (a, b), top in zip(ranges, spots, strict=True)]
     low, high = np.min(ranges), np.max(ranges)
     is_picture = spec.channels <= 3 and not spec.bands
     if is_picture and 0 <= low <= high - FILLED * white and high <= white:
@@ -67,6 +72,20 @@ def _sample(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
         known &= raster.alpha[where][:, None] > 0
     values = np.where(known, bands[where], np.nan)
     return values[:, np.minimum(range(channels), values.shape[1] - 1)]
+
+
+def _peaks(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
+    """(channels,): the highest value that 3×3 pixels all reach, which no hot pixel or line does."""
+    height, width = (side // 3 * 3 for side in bands.shape[:2])
+    floor = np.full((height // 3, width // 3, bands.shape[2]), np.inf, np.float32)
+    for down, across in np.ndindex(3, 3):
+        where = np.s_[down:height:3, across:width:3]
+        known = is_known(bands[where], raster.nodata)
+        if raster.alpha is not None:
+            known &= raster.alpha[where][..., None] > 0
+        floor = np.minimum(floor, np.where(known, bands[where], -np.inf))
+    peaks = floor.max((0, 1), initial=-np.inf)
+    return peaks[np.minimum(range(channels), len(peaks) - 1)]
 
 
 def _percentiles(values: np.ndarray) -> Range:

@@ -61,6 +61,8 @@ class Reading:
         given more bands.
         """
         bands = self.bands
+        if bands and bands == self.rgb and spec.visible:  # --rgb alone, as the model was adapted
+            bands = spec.bands
         if bands == "all":
             if (count := count_bands()) > MAX_BANDS:
                 raise InputError(f"the images have {count} bands, past the limit of {MAX_BANDS}")
@@ -111,7 +113,8 @@ def _bands(given: Any, flag: str) -> tuple[int, ...]:
     except (TypeError, ValueError):
         bands = ()
     if not bands or min(bands) < 1:
-        raise InputError(f"{flag} takes band numbers from 1, as in 4,3,2, not {given!r}")
+        also = ', or "all"' * (flag == "--bands")
+        raise InputError(f"{flag} takes band numbers from 1, as in 4,3,2{also}, not {given!r}")
     if len(bands) > MAX_BANDS:
         raise InputError(f"{flag} has {len(bands)} bands, past the limit of {MAX_BANDS}")
     return bands

@@ -1,6 +1,8 @@
 """What a user should hear about a set's images: each kind of thing once, and not once a file."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 from dnc_ext.data.decode.raster import Raster
 from dnc_ext.errors import warn
@@ -27,23 +29,40 @@ TEXTS = {
 }
 
 
+class Facts(NamedTuple):
+    """What decoding showed of an image. All are numbers, to be cached beside its features."""
+
+    width: float
+    height: float
+    frames: float
+    georeferenced: float
+    windowed: float
+    deep: float
+    outside: float  # the share of its values
+
+    @classmethod
+    def of(cls, raster: Raster, outside: float) -> "Facts":
+        flags = raster.georeferenced, raster.windowed, raster.deep
+        return cls(*raster.size, raster.frames, *flags, outside)
+
+
 class Remarks:
     def __init__(self, spec: InputSpec, tile: tuple[int, int] | None = None) -> None:
         """`tile` is the width and height of the support's images."""
         self._spec, self._tile = spec, tile
         self._names: dict[str, list[str]] = defaultdict(list)
 
-    def note(self, name: str, raster: Raster, outside: float) -> None:
-        spec, tile, (short, long) = self._spec, self._tile, sorted(raster.size)
-        is_scene = raster.georeferenced and long > max(SCENE_SIDE, SCENE_SIZES * spec.size)
-        if tile and (raster.georeferenced or max(tile) <= TILE_SIDE):
+    def note(self, name: str, image: Facts) -> None:
+        spec, tile, (short, long) = self._spec, self._tile, sorted(image[:2])
+        is_scene = image.georeferenced and long > max(SCENE_SIDE, SCENE_SIZES * spec.size)
+        if tile and (image.georeferenced or max(tile) <= TILE_SIDE):
             is_scene = short * long >= SCENE_TILES * tile[0] * tile[1]
-        fitted = spec.scale == "fitted" and not raster.windowed
+        fitted = spec.scale == "fitted" and not image.windowed
         found = {
-            "outside": outside > MOSTLY[spec.scale],
-            "stretched": fitted and raster.deep and not spec.range,
-            "bytes": fitted and not raster.deep and spec.range and spec.range[0] not in WHOLE,
-            "frames": raster.frames > 1,
+            "outside": image.outside > MOSTLY[spec.scale],
+            "stretched": fitted and image.deep and not spec.range,
+            "bytes": fitted and not image.deep and spec.range and spec.range[0] not in WHOLE,
+            "frames": image.frames > 1,
             "scene": is_scene,
             "shape": long > WIDEST_ASPECT * short,
         }
@@ -57,6 +76,9 @@ class Remarks:
                 others = f" and {len(names) - 1:,} more have" if len(names) > 1 else " has"
                 text = TEXTS[kind].format(range=",".join(spans), size=self._spec.size)
                 warn(f"{min(names)}{others} {text}")
+
+
+Note = Callable[[str, Facts], None]  # with an image's name
 
 
 def warn_of_other_depth(own: tuple[Range, ...]) -> None:

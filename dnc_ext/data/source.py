@@ -18,7 +18,7 @@ from PIL import Image
 from dnc_ext.data.decode import read_file
 from dnc_ext.data.decode.raster import MAX_PIXELS, Raster, Request
 from dnc_ext.data.decode.rendering import render
-from dnc_ext.data.remarks import Remarks
+from dnc_ext.data.remarks import Facts, Note
 from dnc_ext.errors import InputError, UnreadableImages, first_line
 from dnc_ext.models import InputSpec
 
@@ -66,26 +66,24 @@ class Source(ABC):
             what = f"{self.where(index)} of the Dataset"
             raise InputError(f"cannot use {what}: {first_line(error)}") from error
 
-    def read(self, index: int, spec: InputSpec, remarks: Remarks | None = None) -> np.ndarray:
+    def read(self, index: int, spec: InputSpec, note: Note | None = None) -> np.ndarray:
         """(size, size, channels)"""
         least = MAX_PIXELS if self.full_scale else spec.size
         with self.opened(index, Request(least, bool(spec.bands), spec.scale == "given")) as raster:
             assert raster
             pixels, outside = render(raster, spec, partial(self.crop, index))
-        if remarks:
-            remarks.note(self.names[index], raster, outside)
+        if note:
+            note(self.names[index], Facts.of(raster, outside))
         return pixels
 
-    def blocks(
-        self, indices: Sequence[int], spec: InputSpec, remarks: Remarks
-    ) -> Iterator[np.ndarray]:
+    def blocks(self, indices: Sequence[int], spec: InputSpec, note: Note) -> Iterator[np.ndarray]:
         """A few images at a time, in order, never far ahead of the reader.
 
         After a bad image the rest are only tried, so that the error names them all.
         """
 
         def stacked(block: Sequence[int]) -> np.ndarray:
-            return np.stack([self.read(index, spec, remarks) for index in block])
+            return np.stack([self.read(index, spec, note) for index in block])
 
         done, count = 0, max(1, min(BLOCK_IMAGES, BLOCK_VALUES // (spec.channels * spec.size**2)))
         try:

@@ -15,6 +15,7 @@ from dnc_ext.fewshot.heads import Head
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
 from dnc_ext.inference.embedding import embed, embed_maps, require_finite
+from dnc_ext.inference.exposure import warn_if_trained
 from dnc_ext.models import evaluating
 from dnc_ext.progress import Progress, progress_bar
 
@@ -72,6 +73,7 @@ def evaluate(
         seed=seed,
         among=large_classes(labels, images.classes, shots + queries, ways),
     )
+    warn_if_trained(model, images)
     features = embed(model, images, size=size, precision=precision, progress=progress)
     return classify(features, drawn, classifier)
 

@@ -45,8 +45,8 @@ def verdict_on_chosen(accuracy: Rate, confidence: float) -> str:
     return (
         f"{'Probably not good enough to use yet' if hopeless else 'Promising, but it needs a test'}"
         f": it gets {accuracy.value:.0f}% of these labels right, but they are harder than the "
-        f"other images, as chosen ones are. On those it is {confidence:.0f}% sure, which is "
-        "usually a little too high."
+        f"other images, as chosen ones are. By its own confidence, it gets at most about "
+        f"{confidence:.0f}% of the others right."
     )
 
 
@@ -77,7 +77,7 @@ def next_steps(
         if np.median([each.labels for each in classes]) < MANY_LABELS:
             steps.append("Label another round of dnc suggest.")
         else:
-            steps.append("More labels will help little: try dnc finetune, or a larger --size.")
+            steps.append("Most classes have labels enough: try dnc finetune, or a larger --size.")
     elif balanced.low >= GOOD:
         steps.append("Go on to dnc predict, or dnc export.")
     elif cross_validated:
@@ -93,6 +93,12 @@ def of_copies(count: int) -> list[str]:
 
 def of_overlap(count: int) -> list[str]:
     return [f"Left out of the test: {counted(count, 'image')} labeled already."] * (count > 0)
+
+
+def of_trained(count: int) -> list[str]:
+    return [f"Left out of the test: {counted(count, 'image')} that trained the adapter."] * (
+        count > 0
+    )
 
 
 def _weak(classes: list[ClassRates]) -> list[ClassRates]:

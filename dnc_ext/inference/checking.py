@@ -13,6 +13,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference import advice
 from dnc_ext.inference.embedded import Embedded, embed_sets
+from dnc_ext.inference.exposure import has_trained
 from dnc_ext.inference.prediction import (
     Classifier,
     fit_calibrated,
@@ -36,15 +37,20 @@ class Sample(NamedTuple):
     features: Tensor  # (N, d) on the CPU
     classes: Sequence[str]  # each image's
     names: Sequence[str]
+    trained: Sequence[bool] = ()  # whether each one's label trained the model, if any did
 
     @classmethod
-    def of(cls, images: ImageSet, features: Tensor) -> "Sample":
-        classes = images.classes
-        return cls(features, [classes[k] for k in images.require_labels().tolist()], images.names)
+    def of(cls, images: ImageSet, features: Tensor, trained: Sequence[bool] = ()) -> "Sample":
+        classes = [images.classes[k] for k in images.require_labels().tolist()]
+        return cls(features, classes, images.names, trained)
+
+    @property
+    def fresh(self) -> Tensor:
+        return ~torch.tensor(self.trained or [False] * len(self.names), dtype=torch.bool)
 
     def rows(self, kept: Tensor) -> "Sample":
-        classes, names = ([part[row] for row in kept.tolist()] for part in self[1:])
-        return Sample(self.features[kept], classes, names)
+        classes, names = ([part[row] for row in kept.tolist()] for part in self[1:3])
+        return Sample(self.features[kept], classes, names, (~self.fresh[kept]).tolist())
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,7 @@ def check(
         cache=cache,
         progress=progress,
     )
-    return checked(first, *rest, is_test=bool(tests), progress=progress)
+    return checked(model, first, *rest, is_test=bool(tests), progress=progress)
 
 
 def few_of(images: ImageSet) -> ImageSet:
@@ -127,12 +133,21 @@ def few_of(images: ImageSet) -> ImageSet:
 
 
 def checked(
-    support: Embedded, other: Embedded | None = None, *, is_test: bool, progress: Progress = True
+    model: nn.Module,
+    support: Embedded,
+    other: Embedded | None = None,
+    *,
+    is_test: bool,
+    progress: Progress = True,
 ) -> Check:
     """The `other` images are a test, or else unlabeled."""
-    labeled = Sample.of(support.images, support.features)
+
+    def sample(part: Embedded) -> Sample:
+        return Sample.of(part.images, part.features, has_trained(model, part.images).tolist())
+
+    labeled = sample(support)
     if other and is_test:
-        return check_features(labeled, Sample.of(other.images, other.features), progress=progress)
+        return check_features(labeled, sample(other), progress=progress)
     unlabeled = other.features[other.structure > 0] if other else None
     return check_features(labeled, unlabeled=unlabeled, progress=progress)
 
@@ -156,12 +171,16 @@ def check_features(
     labels = _positions(distinct.classes, known)
     counts, logits = labels.bincount(minlength=len(classes)), _cross_validated(distinct, progress)
     suspects = _suspects(distinct, known, logits)
+    if not (untrained := (test or distinct).fresh).any():
+        raise InputError("these labels all trained the adapter; give others as --test")
+    notes += advice.of_trained(int((~untrained).sum()))
     if test is None:
-        if not (testable := counts[labels] > 1).any():
+        if not (testable := (counts[labels] > 1) & untrained).any():
             raise InputError("each class has one label, so none can be held out; label more")
         truth, guesses = labels[testable], logits[testable].argmax(1)
         notes += [advice.BIASED] * (not random)
     else:
+        test = test.rows(untrained.nonzero()[:, 0])
         fresh = _without_copies(test, seen=support.features)
         if not fresh.names:
             raise InputError(
@@ -245,6 +264,8 @@ def _suspects(images: Sample, classes: list[str], logits: Tensor) -> list[Suspec
     labels, (confidences, guesses) = _positions(images.classes, classes), logits.softmax(1).max(1)
     odds = (logits.max(1).values - logits[torch.arange(len(labels)), labels]).exp()
     odds[labels.bincount()[labels] < 3] = 0  # of two that disagree, either may be right
+    hits = labels.bincount(guesses == labels)
+    odds[hits[labels] == 0] = 0  # a class that is never found is hard, not mislabeled
     return [
         Suspect(images.names[n], images.classes[n], classes[guesses[n]], confidences[n].item())
         for n in odds.argsort(descending=True, stable=True)[: (odds > SUSPECT_ODDS).sum()].tolist()

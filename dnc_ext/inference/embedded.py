@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.image_set import naming_all
+from dnc_ext.data.remarks import Facts
 from dnc_ext.errors import UnreadableImages
 from dnc_ext.files import StrPath
 from dnc_ext.inference.cache import model_digest, through_cache
@@ -52,16 +54,28 @@ def embed_sets(
     run, done = describer(model, precision), list[Embedded]()
 
     def embedded(images: ImageSet) -> Embedded:
-        def batches(positions: list[int] | None = None) -> Generator[Tensor, None, None]:
-            part = images if positions is None else images.subset(positions)
-            return run_batches(model, run, part, spec, None, progress)
+        spec, facts = images.input_spec(model, size), dict[str, Facts]()
 
-        spec = images.input_spec(model, size)
+        def with_facts(positions: list[int]) -> Generator[Tensor, None, None]:
+            part = images.subset(positions)
+            part.note, names = facts.__setitem__, iter(part.names)
+            with closing(run_batches(model, run, part, spec, None, progress)) as batches:
+                for batch in batches:
+                    shown = [facts[name] for name in islice(names, len(batch))]
+                    yield torch.cat([batch.cpu(), torch.tensor(shown, dtype=torch.float32)], 1)
+
         if cache is not None and (files := images.whole_files):
-            name = model_digest(model, spec, precision)
-            rows = through_cache(cache, name, files, batches, progress)
+            name, count = model_digest(model, spec, precision), len(Facts._fields)
+            rows, remarks = (
+                through_cache(cache, name, files, with_facts, progress),
+                images.remarks(spec),
+            )
+            rows, shown = rows[:, :-count], rows[:, -count:]
+            for image, own in zip(images.names, shown.numpy(), strict=True):
+                remarks.note(image, Facts(*own.tolist()))
+            remarks.warn(len(images))
         else:
-            with closing(batches()) as each:
+            with closing(run_batches(model, run, images, spec, None, progress)) as each:
                 rows = join_features((batch.cpu() for batch in each), len(images))
         return Embedded(images, rows[:, :-1], rows[:, -1])
 

@@ -28,7 +28,8 @@ def structure_of(x: Tensor) -> Tensor:
 
 def is_featureless(structure: Tensor, support: Tensor) -> Tensor:
     """Whether each is blank or noise, as no image of the support is, by their `structure_of`."""
-    return structure < min(NOISE, NOISE_MARGIN * support.min().item())
+    least = (NOISE_MARGIN * support).where(support > 0, NOISE).min().clamp(max=NOISE)
+    return torch.where(structure > 0, structure < least, support.all())
 
 
 @torch.autocast("cpu", enabled=False)

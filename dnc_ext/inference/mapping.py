@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.reading import Numbers, Reading
 from dnc_ext.data.remarks import Remarks
 from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene, pixel_metres
 from dnc_ext.errors import InputError, warn
@@ -37,6 +38,7 @@ def map_scene(
     *,
     tile: int | None = None,
     stride: int | None = None,
+    bands: Numbers = None,
     reject: bool = False,
     size: int | None = None,
     precision: str = "float32",
@@ -46,10 +48,11 @@ def map_scene(
 
     Args:
         model, support, reject, size, precision, progress: As for `predict`.
-        scene: A file that rasterio reads, of any size, with the bands of `support`.
+        scene: A file that rasterio reads, of any size.
         out: A GeoTIFF to write, of classes and confidence on the scene's own pixels.
         tile: A tile's side in the scene's pixels. By default, that of the support's first image.
         stride: The pixels from one tile to the next. By default they do not overlap.
+        bands: The scene's, from 1, if they lie in other places than the support's.
 
     Returns:
         The `classes`, and the grids `labels` and `confidences`, with a cell for each tile.
@@ -62,12 +65,19 @@ def map_scene(
     """
     if not isinstance(scene, Scene):
         with open_scene(Path(scene).expanduser()) as opened:
-            options: dict[str, Any] = {"tile": tile, "stride": stride, "reject": reject}
+            options: dict[str, Any] = {
+                "tile": tile,
+                "stride": stride,
+                "bands": bands,
+                "reject": reject,
+            }
             options |= {"size": size, "precision": precision, "progress": progress}
             return map_scene(model, support, opened, out, **options)
+    if out is not None and Path(out).expanduser().resolve() == scene.path(0).resolve():
+        raise InputError(f"the map would replace its scene, {out}; choose another name")
     classes, own = support_classes(support := as_image_set(support))
     down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
-    spec = ImageSet(scene).like(support, model).input_spec(model, size)
+    spec = as_image(scene, bands).like(support, model).input_spec(model, size)
     scene.read(0, spec)  # refuses other bands before the long work
     _compare_ground(scene, across.side, support)
     (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)
@@ -91,6 +101,10 @@ def map_scene(
     return cover
 
 
+def as_image(scene: Scene, bands: Numbers) -> ImageSet:
+    return ImageSet(scene, reading=Reading.parsed(bands, None, None, None))
+
+
 @torch.no_grad()
 def _windows(
     model: nn.Module,
@@ -106,7 +120,7 @@ def _windows(
     device, total = models.device_of(model), len(down.starts) * len(across.starts)
 
     def batches(tiles: Tiles) -> Iterator[Tensor]:
-        images = chain.from_iterable(tiles.blocks(range(len(tiles.cells)), spec, remarks))
+        images = chain.from_iterable(tiles.blocks(range(len(tiles.cells)), spec, remarks.note))
         while batch := list(islice(images, batch_size_for(spec, device))):
             x = spec.normalize(torch.from_numpy(np.stack(batch)).to(device)).to(dtype_of(model))
             yield run(x).cpu()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.classifiers import logistic_weights
 from dnc_ext.inference.embedded import Embedded, embed_sets
@@ -105,6 +105,10 @@ def predictions(
 ) -> Predictions:
     classes, labels = support_classes(support.images)
     classifier = Classifier(classes, *fit_calibrated(support.features, labels, progress))
+    blank = support.structure == 0
+    if len(strays := (blank & torch.isin(labels, labels[~blank])).nonzero()[:, 0]):
+        names = listed([support.images.names[row] for row in strays.tolist()])
+        warn(f"{names} in the support are blank, so other blank frames will get their class")
     chances, positions = classifier.best_two(new.features)
     best, second = ([classes[k] for k in column] for column in positions.T.tolist())
     unfamiliar = unfamiliarity(new.features, support.features, labels)

@@ -35,6 +35,7 @@ class Origin:
     fingerprint: dict[str, str]  # each source parameter's digest, by name
     layers: dict[str, ClosedForm | None] = field(default_factory=dict)  # the divided ones
     stem: str | None = None  # its name, if it was given more bands
+    labeled: tuple[str, ...] = ()  # digests of the images whose labels trained it
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import nn
 from dnc_ext import models
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.cells import table_of
-from dnc_ext.errors import counted
+from dnc_ext.errors import counted, warn
 from dnc_ext.files import write_atomically, writing_atomically
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.familiarity import LIMIT
@@ -36,7 +36,9 @@ def run_predicting(job: Predict) -> dict[str, Any]:
         f"Classifying {counted(len(images), 'image')} by {len(support):,} labeled ones of "
         f"{len(support_classes(support)[0])} classes, at size {models.input_spec_of(model).size}"
     )
-    known, new = sets = embedded(job, model, support, images)
+    if job.sort_into and job.sort_into.resolve().is_relative_to(job.images.resolve()):
+        warn(f"{job.sort_into} lies in {job.images}, so later commands will see each image twice")
+    known, new = sets = embedded(job, model, support.beside(images, model), images)
     found = predictions(known, new, reject=job.reject)
     if strange := int((found.unfamiliar > LIMIT).sum()):
         fate = "left without a class" if job.reject else "--reject leaves their class empty"

@@ -6,6 +6,7 @@ from typing import Any
 
 from dnc_ext import distributed
 from dnc_ext.adapt import adapter_info, check_method, prepare, save_adapter
+from dnc_ext.adapt.bands import added_weight
 from dnc_ext.errors import InputError
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.stages import joined, load_support, ready_model, result_of
@@ -26,6 +27,8 @@ def run_finetuning(job: Finetune) -> dict[str, Any] | None:
         if not job.adapter:
             prepare(model, method, seed=job.seed)
         trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        if (stem := added_weight(model)) is not None:  # whose visible bands stay
+            trainable -= stem[:, :3].numel()
         logging.getLogger(__name__).info(
             f"Fine-tuning {trainable:,} values on {len(images):,} images of "
             f"{len(images.classes)} classes, on {device}"

@@ -66,7 +66,7 @@ def run_checking(job: Check) -> dict[str, Any]:
     model = ready_model(job)
     log.info(f"Checking a classifier of {counted(len(given[0]), 'label')}")
     sets = embedded(job, model, *given)
-    found = asdict(checked(*sets, is_test=bool(job.test)))
+    found = asdict(checked(model, *sets, is_test=bool(job.test)))
     if job.out:
         from dnc_ext.report import check_page  # slow to import
 

@@ -3,10 +3,9 @@
 import logging
 from typing import Any
 
-from dnc_ext.data import ImageSet
 from dnc_ext.data.scene import OVERVIEW_SIDE, open_scene
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.mapping import map_scene
+from dnc_ext.inference.mapping import as_image, map_scene
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import load_support, ready_model, result_of
 from dnc_ext.report.cover import cover_png
@@ -22,8 +21,10 @@ def run_mapping(job: Map) -> dict[str, Any]:
             f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"
         )
         options: dict[str, Any] = {"tile": job.tile, "stride": job.stride, "reject": job.reject}
-        cover = map_scene(model, support, scene, precision=job.precision, **options)
-        picture = ImageSet(scene).like(support, model).read(0, OVERVIEW_SIDE)
+        given, support = support, support.beside(as_image(scene, None), model)
+        bands = None if support is given else job.bands or job.rgb
+        cover = map_scene(model, support, scene, bands=bands, precision=job.precision, **options)
+        picture = as_image(scene, bands).like(support, model).read(0, OVERVIEW_SIDE)
         contents = (
             cover.geotiff(scene),
             cover_png(cover, picture, scene.overview[1], scene.names[0]),

@@ -19,6 +19,7 @@ from dnc_ext.fewshot.episodes import large_classes
 from dnc_ext.fewshot.heads import build_head, check_head
 from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.inference.embedding import embed, map_shape
+from dnc_ext.inference.exposure import warn_if_trained
 from dnc_ext.pipelines.episodes import QUERIES, compared, described, draw_episodes, score, summaries
 from dnc_ext.pipelines.stages import load_source, ready_model, result_of
 from dnc_ext.settings import Adapted, Bands, Labeled, Published
@@ -45,6 +46,7 @@ def run_scoring(job: Eval) -> dict[str, Any]:
     among = large_classes(images.require_labels(), images.classes, needed, job.ways)
     with in_context(after="; --ways, --shots and --queries size an episode"):
         episodes = draw_episodes(images, job.shots, among=among, **options)
+    warn_if_trained(model, images)
     size = models.input_spec_of(model).size
     log.info(f"Scoring on {len(images):,} images of {len(images.classes)} classes, at size {size}")
 

@@ -13,6 +13,7 @@ from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import require_finite
+from dnc_ext.inference.exposure import has_trained, record_trained
 from dnc_ext.inference.prediction import fit_linear
 from dnc_ext.models import evaluating, unwrapped
 from dnc_ext.ops.precision import check_precision
@@ -149,7 +150,7 @@ def finetune(
     spec, progress = images.input_spec(model, size, widen=True), distributed.leads() and progress
     screened = screen(pixels := images.store(spec, progress=progress))
     labels, notes = _labels(images, screened), screened.notes()
-    held = _held(labels, held_out)
+    held = _held(labels, held_out, has_trained(model, images)[screened.kept])
     count = int((~held).sum())
     batch_size = min(batch_size or Finetune.batch_size, count)
     min_crop = min_crop or Finetune.augmentation.min_crop
@@ -166,7 +167,10 @@ def finetune(
         recipe.notes += notes
         training = train("finetune", recipe, checkpoint=checkpoint, on_step=on_step)
     before, after = training.findings["before"], training.findings["after"]
-    names = [images.names[position] for position in torch.tensor(screened.kept)[held].tolist()]
+    positions = torch.tensor(screened.kept)
+    if after >= before:
+        record_trained(model, images.subset(positions[~held].tolist()))
+    names = [images.names[position] for position in positions[held].tolist()]
     return Finetuning(before, after, after >= before, names, replace(training, images=count))
 
 
@@ -198,17 +202,22 @@ def _labels(images: ImageSet, screened: Screened) -> Tensor:
     return labels
 
 
-def _held(labels: Tensor, share: float | None) -> Tensor:
-    """A fixed random part of each class: one image at least, unless it is the only one."""
+def _held(labels: Tensor, share: float | None, trained: Tensor) -> Tensor:
+    """A fixed random part of each class, of those that have not `trained` the model before: one
+    image at least, unless it is the only one.
+    """
     counts = labels.bincount()
     wanted = share * counts if share else (HELD_SHARE * counts).clamp(max=ENOUGH_HELD / len(counts))
     held = torch.zeros(len(labels), dtype=torch.bool)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     members = order[labels[order].argsort(stable=True)].split(counts.tolist())
     for rows, count in zip(members, wanted.round().int().tolist(), strict=True):
-        held[rows[: min(max(count, 1), len(rows) - 1)]] = True
+        held[rows[~trained[rows]][: min(max(count, 1), len(rows) - 1)]] = True
     if (judged := len(labels[held].unique())) < 2:
-        raise InputError(f"fine-tuning needs two classes of two images or more, but has {judged}")
+        fresh = ", leaving out those that trained this adapter" * bool(trained.any())
+        raise InputError(
+            f"fine-tuning needs two classes of two images or more, but has {judged}{fresh}"
+        )
     if (count := int(held.sum())) < FEW_HELD:
         warn(f"only {count} images are held out, so their accuracy is rough; label more")
     return held

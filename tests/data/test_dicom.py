@@ -3,6 +3,7 @@
 import logging
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,3 +121,12 @@ def test_no_patient_field_is_read(tmp_path, caplog):
     with caplog.at_level(logging.DEBUG), warnings.catch_warnings(action="error"):
         ours(tmp_path)
     assert "Secret" not in caplog.text
+
+
+@pytest.mark.parametrize("cut", ["preamble", "header"])
+def test_a_file_needs_neither_a_preamble_nor_an_extension(tmp_path, cut):
+    whole = Path(sample("MR_small.dcm"))
+    content = whole.read_bytes()
+    start = 132 if cut == "preamble" else content.index(b"\x08\0\x08\0CS")
+    (tmp_path / "IM0001").write_bytes(content[start:])
+    np.testing.assert_array_equal(ours(tmp_path), ours(whole))

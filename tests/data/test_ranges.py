@@ -195,3 +195,35 @@ def test_a_squeezed_scene_or_strip_is_mentioned(tmp_path):
     tiles = [(Image.new("RGB", (SIZE, SIZE), colour), colour) for colour in ("red", "black")]
     with pytest.warns(DncWarning, match="size of a scene.*dnc map"):
         predict(identity(), tiles, photos)
+
+
+@pytest.mark.parametrize("tag", ["-3.40282e+38", "-3.4028234663852886e+38", "-3.402823e+38"])
+def test_a_rounded_no_data_tag_still_matches(tmp_path, tag):
+    tile = np.float32(5 + 245 * RAMP)
+    gaps = np.where(RAMP < 0.2, np.finfo(np.float32).min, tile)
+    expected = seen(written(tmp_path / "nan", np.where(RAMP < 0.2, np.nan, tile)))
+    np.testing.assert_array_equal(seen(written(tmp_path / "tag", gaps, nodata=tag)), expected)
+
+
+def test_small_bright_spots_keep_their_levels_and_hot_pixels_count_for_nothing(tmp_path):
+    images = [100 + noise(128, 128, seed=seed).astype(np.uint16) // 40 for seed in range(6)]
+    for image, level in zip(images, [800, 3500] * 3, strict=True):
+        image[40:45, 40:45], image[7, 9], image[100, :20] = level, 60_000, 50_000
+    ((low, high), *_) = load_images(written(tmp_path, *images)).input_spec(identity()).range
+    assert (low, high) == (100, 3500)
+
+
+def test_a_table_takes_the_range_of_its_whole_folder(tmp_path):
+    folder = written(tmp_path / "tiles", *(near(level) for level in (400, 500, 2000, 3200)))
+    (table := tmp_path / "labels.csv").write_text("file,class\n0.tif,a\n1.tif,b\n")
+    few, whole = (load_images(folder, labels=t).input_spec(identity()) for t in (table, None))
+    assert few.range == whole.range
+    assert load_images(folder, labels=table).split(1)[0].input_spec(identity()).range[0][1] < 600
+
+
+def test_arrays_that_a_preview_hides_are_named(tmp_path):
+    for index in range(3):
+        np.save(tmp_path / f"{index}.npy", near(400, index))
+    save(tmp_path / "preview.png")
+    with pytest.warns(DncWarning, match=r"left out 3 .npy files.*preview.png"):
+        load_images(tmp_path)

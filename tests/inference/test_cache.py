@@ -87,3 +87,11 @@ def test_bad_files_are_all_named_even_if_they_are_equal(embedded, folder):
     for expected in 6, 0:
         with pytest.warns(DncWarning, match="skipped 3 of 9"):
             assert embedded(skip_bad=True) == expected
+
+
+def test_warnings_about_images_outlast_their_decoding(embedded, folder):
+    save(folder / "strip.png", noise(4, 90, 3))
+    for shown in 7, 0:
+        with pytest.warns(DncWarning, match="strip.png has one side over 8 times") as caught:
+            assert embedded() == shown
+        assert len(caught) == 2  # `embed` decodes, and warns too

@@ -77,7 +77,7 @@ def test_the_verdict_knows_of_chosen_labels():
     rows = choose(features, 10, features[:0], labels[:0])
     rows = torch.cat([rows, choose(features, 20, features[rows], labels[rows])]).unique()
     chosen = check_features(sample(features[rows], labels[rows]), unlabeled=features)
-    assert f"as chosen ones are. On those it is {chosen.confidence:.0f}% sure" in chosen.verdict
+    assert f"at most about {chosen.confidence:.0f}% of the others right" in chosen.verdict
     unknown = check_features(sample(torch.randn(20, 8), labels[::30]))
     assert "if these labels are a random sample" in unknown.verdict
 

@@ -6,6 +6,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from dnc_ext import predict
+from dnc_ext.errors import DncWarning
 from dnc_ext.inference.familiarity import LIMIT, unfamiliarity
 from tests.inference.clusters import clusters
 
@@ -37,4 +38,7 @@ def test_blank_and_noise_frames_are_rejected_even_if_the_model_cannot_see_it():
     assert (found.classes, found.unfamiliar[:2].tolist()) == (["", "", "a"], [1, 1])
     assert "" not in predict(model, support, frames, size=64).classes
     labeled = [*support, (frames[0], "blank")]  # a class like any other, once it has a label
-    assert predict(model, labeled, frames[:1], reject=True, size=64).classes == ["blank"]
+    first, second = predict(model, labeled, frames[:2], reject=True, size=64).classes
+    assert (first, second) == ("blank", "")
+    with pytest.warns(DncWarning, match="in the support are blank"):
+        predict(model, [*support, (frames[0], "a")], frames, size=64)

@@ -10,7 +10,17 @@ import timm
 import torch
 from PIL import Image
 
-from dnc_ext import Adapters, conform, embed, load_adapter, load_images, models, predict, prepare
+from dnc_ext import (
+    Adapters,
+    conform,
+    embed,
+    load_adapter,
+    load_images,
+    map_scene,
+    models,
+    predict,
+    prepare,
+)
 from dnc_ext.adapt import adapter_info
 from dnc_ext.archive import peek
 from dnc_ext.cli import main
@@ -160,3 +170,30 @@ def test_pictures_for_people_show_the_visible_bands_on_the_models_range(tiles, w
     expected = 255 * ((tile(0, 0)[..., [3, 2, 1]] - low) / (high - low)).clip(0, 1)
     np.testing.assert_allclose(load_images(tiles).read_as(spec).read(0, SIZE), expected, atol=0.6)
     assert spec.described().startswith("7 bands, with bands 4,3,2 as red, green and blue, and the")
+
+
+def test_rgb_alone_keeps_the_adapters_bands(dnc, tiles, wide):
+    call = "predict", tiles, "--support", tiles, "--adapter", wide
+    assert dnc(*call, "--rgb", "4,3,2").out == dnc(*call).out != ""
+
+
+def test_bands_name_the_new_images_where_the_support_has_another_count(
+    dnc, tiles, weights, tmp_path
+):
+    pytest.importorskip("rasterio")
+    flags = "--model", weights, "--size", SIZE, "--steps", 2, "--bands", "7,6,5"
+    dnc("adapt", tiles, *flags, "--out", adapter := tmp_path / "a.safetensors")
+    layout = {"photometric": "minisblack", "planarconfig": "contig"}
+    found = []
+    for bands, given in (range(7), ()), ([4, 5, 6], ("--bands", "3,2,1")):
+        scene = np.hstack([tile(label, 0) for label in (2, 0, 1, 1)])[..., bands]
+        tifffile.imwrite(path := tmp_path / f"{len(bands)}.tif", scene, **layout)
+        call = path, "--support", tiles, "--adapter", adapter, *given, "--json"
+        mapped = dnc("map", *call, "--out", tmp_path / f"cover{len(bands)}.tif").out
+        (row,) = json.loads(dnc("predict", *call).out)["predictions"]
+        found.append((json.loads(mapped)["shares"], row["class"], row["confidence"]))
+    assert found[0] == found[1]
+    log = dnc("predict", tiles, "--support", tiles, "--adapter", adapter, "--bands", "1,2,3").log
+    assert any("adapted on bands 7,6,5; reading 1,2,3" in line for line in log)
+    with pytest.raises(InputError, match="would replace its scene"):
+        map_scene(models.load_backbone(weights), load_images(tiles), path, path)

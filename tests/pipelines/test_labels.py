@@ -181,3 +181,12 @@ def test_commands_take_the_classes_from_the_table(dnc, data, weights, adapter, t
     assert json.loads(dnc(*predicting, *flags).out)["classes"] == kinds
     table.write_text("shot,kind\nabsent.png,x\n")
     assert "absent.png" in dnc("run", data, "--out", tmp_path / "run", *flags).refusal
+
+
+def test_an_unfilled_table_and_the_models_own_guesses_are_named(read, tmp_path):
+    with pytest.warns(DncWarning, match="dnc predict's own guesses"):
+        read("file,class,confidence\nc.png,07,0.9\n")
+    (tmp_path / "1.csv").write_text(CLEAN, encoding="utf-8")
+    (tmp_path / "2.csv").write_text("file,class\na/twin.png,\n")
+    with pytest.warns(DncWarning, match=r"2\.csv gives no image a class"):
+        load_images(tmp_path / "images", labels=[tmp_path / "1.csv", tmp_path / "2.csv"])

@@ -1,3 +1,4 @@
+import copy
 import signal
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 from torch.utils.data import TensorDataset
 
-from dnc_ext import finetune, predict
+from dnc_ext import check, evaluate, finetune, load_adapter, merge, predict, prepare, save_adapter
 from dnc_ext.data import as_image_set, load_digits
 from dnc_ext.errors import DncWarning, InputError
 from tests.recipes.test_conform import SIZE, changed, small_model, state
@@ -97,3 +98,22 @@ def test_copies_are_not_held_out_and_rare_classes_do_no_harm(digits):
 def test_what_cannot_be_judged_is_refused(digits, labels, options, cause):
     with pytest.raises(InputError, match=cause):
         tune(small_model(), dataset(digits.pixels(SIZE)[:4], labels), **options)
+
+
+def test_labels_that_trained_never_test(digits, tmp_path):
+    source = merge(small_model())
+    prepare(model := copy.deepcopy(source))
+    first = tune(model, digits, steps=30)
+    assert first.kept
+    save_adapter(model, tmp_path / "tuned.safetensors")
+    model = load_adapter(source, tmp_path / "tuned.safetensors")
+    assert check(model, digits).tested == len(first.held_out)
+    trained = digits.subset(
+        [i for i, name in enumerate(digits.names) if name not in first.held_out]
+    )
+    with pytest.raises(InputError, match="all trained the adapter"):
+        check(model, trained)
+    with pytest.warns(DncWarning, match="160 of these labeled images trained"):
+        evaluate(model, digits, episodes=2)
+    reordered = digits.subset(range(199, -1, -1))
+    assert set(tune(model, reordered).held_out) == set(first.held_out)

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from dnc_ext.data.decode import arrays, dicom, jpeg2000, pillow, tiff
 from dnc_ext.data.decode.raster import Raster, Request
-from dnc_ext.errors import InputError
+from dnc_ext.errors import InputError, listed, warn
 
+DICOM_SUFFIXES = ".dcm", ".dicom"
 # Such a file must decode: an error beats leaving it out unseen.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".gif", ".bmp", ".avif"),
-    *(".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".dcm", ".dicom"),
+    *(".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", *DICOM_SUFFIXES),
 )
 START = dicom.PREAMBLE + len(dicom.SIGNATURE)
 
@@ -19,7 +20,10 @@ def images_among(root: Path, names: Iterable[str]) -> list[str]:
     """Beside other images, a .npy file is more likely their labels or features than one more."""
     names = list(names)
     found = [n for n in names if n.lower().endswith(IMAGE_SUFFIXES) or _looks_like_image(root / n)]
-    return found or [name for name in names if name.lower().endswith(".npy")]
+    npy = [name for name in names if name.lower().endswith(".npy")]
+    if 0 < 2 * len(found) < len(npy):
+        warn(f"left out {len(npy):,} .npy files, since {root} has other images: {listed(found)}")
+    return found or npy
 
 
 def read_file(path: Path, request: Request) -> Raster | None:
@@ -35,8 +39,9 @@ def read_file(path: Path, request: Request) -> Raster | None:
             return tiff.read_tiff(file, request)
         if start.startswith(arrays.SIGNATURE):
             return arrays.read_npy(path, request)
-        if start.startswith((b"\x02\0", b"\x08\0")) and path.suffix.lower() in (".dcm", ".dicom"):
-            return dicom.read_dicom(file, request)  # without a preamble
+        named = start.startswith((b"\2\0", b"\x08\0")) and path.suffix.lower() in DICOM_SUFFIXES
+        if named or start.startswith(dicom.FIRST_TAGS):  # without a preamble
+            return dicom.read_dicom(file, request)
         if start.startswith(jpeg2000.SIGNATURE) and (raster := jpeg2000.read(file, request)):
             return raster
         try:
@@ -52,7 +57,9 @@ def _looks_like_image(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(START)
             file.seek(0)
-            signed = start[dicom.PREAMBLE :] == dicom.SIGNATURE or start.startswith(tiff.SIGNATURES)
+            signed = start[dicom.PREAMBLE :] == dicom.SIGNATURE or start.startswith(
+                (*tiff.SIGNATURES, *dicom.FIRST_TAGS)
+            )
             return signed or pillow.is_heic(start) or bool(pillow.opened(file))
     except (OSError, SyntaxError, ValueError):
         return False

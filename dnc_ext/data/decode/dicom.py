@@ -10,6 +10,8 @@ from dnc_ext.data.decode.raster import Raster, Request, from_extra, require_pixe
 from dnc_ext.errors import InputError
 
 SIGNATURE, PREAMBLE = b"DICM", 128
+# Without a preamble: a group's length, the character set or the image's type.
+FIRST_TAGS = b"\2\0\0\0UL", b"\x08\0\0\0UL", b"\x08\0\0\0\4\0\0\0", b"\x08\0\5\0", b"\x08\0\x08\0"
 PIXELS = "PixelData", "FloatPixelData", "DoubleFloatPixelData"
 GROUPS = "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"
 # Group 0028 holds the image's layout, its transforms and its palette.

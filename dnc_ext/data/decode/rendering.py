@@ -11,6 +11,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.models.input_spec import DEEP_WHITE, InputSpec, Range
 
 WHITE_16 = 65535
+NODATA_ROUNDING = 1e-5  # the tag is text, and often has six digits: -3.40282e+38
 
 Crop = Callable[[Image.Image], Image.Image]
 
@@ -79,8 +80,15 @@ def bands_of(raster: Raster, spec: InputSpec) -> np.ndarray:
 
 
 def is_known(samples: np.ndarray, nodata: float | None) -> np.ndarray:
-    with np.errstate(over="ignore"):  # a tag may hold more than the samples' type can
-        return np.isfinite(samples) & (samples != nodata if nodata is not None else True)
+    return np.isfinite(samples) & (~_is_nodata(samples, nodata) if nodata is not None else True)
+
+
+def _is_nodata(samples: np.ndarray, nodata: float) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):  # a tag may hold more than the type can
+        if samples.dtype.kind != "f":
+            return samples == nodata
+        ends = nodata * (1 - NODATA_ROUNDING), nodata * (1 + NODATA_ROUNDING)
+        return (samples >= min(ends)) & (samples <= max(ends))
 
 
 def stretched_bytes(samples: np.ndarray) -> np.ndarray:
@@ -114,7 +122,7 @@ def _levels(values: np.ndarray, span: Range, white: int, nodata: float | None = 
         levels = np.subtract(values, span[0], dtype=np.result_type(values.dtype, np.float32))
         levels *= white / (span[1] - span[0])
         if nodata is not None:
-            levels[values == nodata] = np.nan
+            levels[_is_nodata(values, nodata)] = np.nan
     return levels
 
 

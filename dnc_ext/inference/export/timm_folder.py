@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dnc_ext import archive, models
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, first_line, warn
 from dnc_ext.inference.prediction import Classifier
 from dnc_ext.models.libraries import timm_arguments
 
@@ -29,6 +29,7 @@ def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, by
     inputs = models.input_spec_of(model)
     mean, std, bands = inputs.mean, inputs.std, {}
     if inputs.format > 1:  # in the units of the files
+        warn("timm's transforms cannot feed this model: give it the files' own values, normalised")
         spans = list(zip(inputs.file_range, mean, std, strict=True))
         mean = tuple(low + share * (high - low) for (low, high), share, _ in spans)
         std = tuple(share * (high - low) for (low, high), _, share in spans)
