@@ -4,10 +4,11 @@ import json
 import time
 from functools import partial
 from hashlib import sha256
+from io import BytesIO
+from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors.torch import load_file, save
 from torch import Tensor
 
 from bench.study.cases import Case, Folders, Record
@@ -17,6 +18,7 @@ from dnc_ext.data import ImageSet
 from dnc_ext.fewshot.episodes import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
 from dnc_ext.files import write_atomically
+from dnc_ext.progress import Progress
 from dnc_ext.recipes.neighbors.outside import Outside
 from dnc_ext.training import reusing_memory
 
@@ -41,24 +43,27 @@ def measure(case: Case, folders: Folders, device: str) -> Record:
     options = {"size": case.size, "seed": case.seed, "progress": False} | case.options
     options.pop("skew", None)
     embedded = partial(embed, model, test, size=case.size, precision="auto", progress=False)
-    side, spent = options.pop("teacher_size", None), 0.0
-    if peer := options.get("peer"):
-        features, spent = outside_features(peer, side, test, folders, device)
-        return score(features, test) | {"seconds": spent}
-    if teacher := options.get("teacher"):
-        options["teacher"], spent = outside_features(teacher, side, pool, folders, device)
-    trains = case.variant not in ("source", "inner")
-    (pool if trains else test).store(case.size, progress=False)
-    started = clock(device) - spent
-    if not trains:
-        inner = case.variant == "inner"
-        features = described(model, test, case.size).inner() if inner else embedded()
-        return {"seconds": clock(device) - started} | score(features, test)
-    prepare(model, options.pop("method", "atoms"), seed=case.seed)
-    with reusing_memory():
-        training = conform(model, pool, **options)
-    record = {"seconds": clock(device) - started, "steps": len(training.losses)}
-    return record | training.findings | score(embedded(), test)
+    trains = case.variant not in ("source", "inner") and "peer" not in options
+    images, outside = pool if trains else test, None
+    if name := options.get("peer") or options.get("teacher"):
+        options["teacher"] = outside = Cached(
+            name, options.pop("teacher_size", None), images, folders
+        )
+    images.store(case.size, progress=False)
+    started, record, features = clock(device), {}, None
+    if trains:
+        prepare(model, options.pop("method", "atoms"), seed=case.seed)
+        with reusing_memory():
+            training = conform(model, pool, **options)
+        record = {"steps": len(training.losses), **training.findings}
+    elif outside:
+        features = outside.features(test, torch.device(device), False)[0]
+    else:
+        features = (
+            described(model, test, case.size).inner() if case.variant == "inner" else embedded()
+        )
+    record["seconds"] = clock(device) - started + (outside.saved if outside else 0)
+    return record | score(embedded() if features is None else features, test)
 
 
 def clock(device: str) -> float:
@@ -66,18 +71,23 @@ def clock(device: str) -> float:
     return time.process_time() if device == "cpu" else time.perf_counter()
 
 
-def outside_features(
-    name: str, size: int | None, images: ImageSet, folders: Folders, device: str
-) -> tuple[Tensor, float]:
-    """Another model's features, and the seconds that they took when they were first made."""
-    key = sha256("\n".join(images.names).encode()).hexdigest()[:16]
-    if not (path := folders.runs / "features" / f"{name}-{size}-{key}.safetensors").exists():
-        outside, started = Outside(folders.located(name), size, images), clock(device)
-        features = outside.features(images, torch.device(device), False).cpu()
-        seconds = torch.tensor(clock(device) - started)
-        write_atomically(path, save({"features": features, "seconds": seconds}))
-    stored = load_file(path)
-    return stored["features"], stored["seconds"].item()
+class Cached(Outside):
+    """Keeps its features in RUNS. `saved` is what they would have cost again, in seconds."""
+
+    def __init__(self, name: str, size: int | None, images: ImageSet, folders: Folders) -> None:
+        super().__init__(folders.located(name), size, images)
+        self.stem, self.saved = folders.runs / "features" / f"{name}-{self.size}", 0.0
+
+    def features(self, images: ImageSet, device: torch.device, progress: Progress) -> list[Tensor]:
+        key = sha256("\n".join(images.names).encode()).hexdigest()[:16]
+        if (path := Path(f"{self.stem}-{key}.pt")).exists():
+            found, self.saved = torch.load(path, device, weights_only=True)
+            return found
+        started = clock(device.type)
+        found = super().features(images, device, progress)
+        torch.save((found, clock(device.type) - started), stored := BytesIO())
+        write_atomically(path, stored.getvalue())
+        return found
 
 
 def score(features: Tensor, test: ImageSet) -> Record:

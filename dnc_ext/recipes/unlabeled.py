@@ -152,8 +152,9 @@ def conform(
     )
     advice = Advice(support=support)
     if teacher is not None:
-        features = teacher.features(images, device_of(model), progress)[screened.kept]
-        advice = Advice(features, teacher.identity or features, support)
+        found = teacher.features(images, device_of(model), progress)
+        features = [each[screened.kept] for each in found]
+        advice = Advice(features, teacher.identity or features[0], support)
     with taking(model, spec):
         student = Student(model, pixels, spec, precision)
         extra: list[Any] = [advice] if issubclass(kind, Neighbors) else []

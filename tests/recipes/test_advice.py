@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from dnc_ext import embed
 from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
+from dnc_ext.recipes.neighbors.describe import joined
 from dnc_ext.recipes.neighbors.guard import separation
 from dnc_ext.recipes.neighbors.outside import Outside
 from tests.recipes.test_conform import SIZE, changed, run, small_model, state
@@ -58,15 +59,20 @@ def test_a_model_its_features_and_their_file_teach_alike(digits, tmp_path):
     assert expected.images <= 39
 
 
-def test_a_transformer_gives_its_class_token_and_mean_patch_at_any_size(digits, tmp_path):
+def test_a_transformer_gives_its_last_and_its_inner_tokens_at_any_size(digits, tmp_path):
     model = timm.create_model("test_vit", num_classes=0).eval()
     save_file(model.state_dict(), path := tmp_path / "vit.safetensors", {"model": "test_vit"})
-    found = Outside(path, 32, digits).features(digits.subset([0, 1]), torch.device("cpu"), False)
+    found = Outside(path, 32, digits).features(digits.subset(range(8)), torch.device("cpu"), False)
     model.set_input_size(img_size=(32, 32))
     spec = digits.input_spec(model, 32)
-    tokens = model.forward_features(spec.normalize(digits.store(spec)[:2]))
+    tokens = model.forward_features(spec.normalize(digits.store(spec)[:8]))
     expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
-    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.05)
+    torch.testing.assert_close(found[0], expected, atol=0.05, rtol=0.05)
+    after = []
+    for block in model.blocks[1:]:
+        block.register_forward_hook(lambda *call: after.append(model.norm(call[2])[:, 0]))
+    model(spec.normalize(digits.store(spec)[:8]))
+    torch.testing.assert_close(found[1], joined(after), atol=0.02, rtol=0)
 
 
 def test_a_checkpoint_refuses_another_teacher(digits, tmp_path):

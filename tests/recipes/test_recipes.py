@@ -99,6 +99,14 @@ def test_the_draw_evens_out_a_common_class_and_leaves_even_ones(far):
     assert shares(rows[400:], labels[400:] - 1).tolist() == pytest.approx([0.1] * 10, abs=0.04)
 
 
+def test_the_description_that_clusters_has_the_say():
+    knowing, noise = clustered(32), unit_rows(90, 32)
+    labels = torch.arange(90) % 10
+    for own, outside in (knowing, [noise, noise]), (noise, [noise, knowing]):
+        partners = first_teacher(Description([own], [], own), 1, outside).partners
+        assert (labels[partners[:, :9]] == labels[:, None]).all()
+
+
 def test_a_well_spread_choice_holds_the_rare_classes():
     rows, labels = skewed()
     chosen = density.well_spread(rows, 80)
@@ -136,9 +144,10 @@ def test_teacher_matches_the_dense_formula(far, monkeypatch):
     description = Description([unit_rows(64, 9)], [unit_rows(64, 9)], unit_rows(64, 5))
     teacher = first_teacher(description, far)
     inner = teacher_module.whiten(description.inner())
-    dense = np.hstack([far**0.5 * inner, (1 - far) ** 0.5 * description.outer()])
+    share = np.cbrt(far)
+    dense = np.hstack([share**0.5 * inner, (1 - share) ** 0.5 * description.outer()])
     links = np.eye(64)[graph.nearest(torch.from_numpy(dense), 3, discount_hubs=True)].sum(1)
-    for _ in range(round(8 * far)):
+    for _ in range(round(8 * share)):
         dense = normalize(((links + links.T) / 2 + np.eye(64)) @ dense)
     dense = normalize(dense - dense.mean(0))
     weights = 1 / np.exp((dense @ dense.T - 1) / 0.2).sum(1)

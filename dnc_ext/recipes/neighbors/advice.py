@@ -1,5 +1,6 @@
 """What the user can give `neighbors` besides the images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from dnc_ext.errors import InputError
 
 @dataclass(frozen=True)
 class Advice:
-    features: Tensor | None = None  # (N, d): an outside model's, on the student's device
+    features: Sequence[Tensor] = ()  # an outside model's, each (N, d); the first is its output
     teacher: Any = None  # what names them in a checkpoint
     support: ImageSet | None = None  # labeled images, which choose how much of the change is kept
 

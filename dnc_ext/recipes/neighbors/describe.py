@@ -36,11 +36,11 @@ class Description:
 
     def inner(self) -> Tensor:
         """Everything, as unit rows in which each statistic of each layer counts alike."""
-        return _joined([*self.means, *self.deviations, self.output])
+        return joined([*self.means, *self.deviations, self.output])
 
     def late(self) -> Tensor:
         """As `inner`, but only the output and the means of the network's later half."""
-        return _joined([*self.means[len(self.means) // 3 :], self.output])
+        return joined([*self.means[len(self.means) // 3 :], self.output])
 
     def subset(self, rows: slice | Tensor) -> "Description":
         means, deviations = (
@@ -94,7 +94,8 @@ def centred(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     return F.normalize(rows - (rows.mean(0) if weights is None else weights @ rows))
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """As unit rows, in which each part and each of its channels counts alike."""
     return F.normalize(torch.cat([_standardised(part) for part in parts], 1))
 
 

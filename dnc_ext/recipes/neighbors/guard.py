@@ -13,7 +13,8 @@ from dnc_ext.training.student import Student
 MOST_PAIRS = 256
 SURE_RANK = 3
 CLOSE_SHARE, CLOSE_RANK = 0.03, 8  # a pair is kept if it stays within either
-LOWEST_FLOOR, HIGHEST_FLOOR = 0.1, 0.95
+LOWEST_FLOOR = 0.1
+NEAR_FLOOR, FAR_FLOOR = 0.95, 0.6  # the highest: good training far from home breaks many pairs
 FLOOR_SLOPE, FLOOR_OFFSET = 1.6, -0.1  # of the floor against the stability
 STOP_MARGIN = 0.15  # mid-way, a high learning rate alone costs some agreement
 SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)  # of the way from the source weights to the trained ones
@@ -25,10 +26,11 @@ class Guard:
     The more stable the source's neighbours were, the more it knew, and the higher the floor.
     """
 
-    def __init__(self, student: Student, pairs: Tensor, stability: float) -> None:
+    def __init__(self, student: Student, pairs: Tensor, stability: float, far: float = 0) -> None:
         """`pairs` (pairs, 2) are positions among the student's images."""
         self.student = student
-        self.floor = min(max(FLOOR_SLOPE * stability + FLOOR_OFFSET, LOWEST_FLOOR), HIGHEST_FLOOR)
+        highest = NEAR_FLOOR + (FAR_FLOOR - NEAR_FLOOR) * far
+        self.floor = min(max(FLOOR_SLOPE * stability + FLOOR_OFFSET, LOWEST_FLOOR), highest)
         self.images, self.pairs = pairs.unique(return_inverse=True)
         self.weights = [weight for weight in student.model.parameters() if weight.requires_grad]
         self.source = [weight.detach().clone() for weight in self.weights]

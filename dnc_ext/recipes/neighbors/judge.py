@@ -42,8 +42,12 @@ def judge(upright: Description, mirrored: Description, rows: Tensor) -> Judgemen
     parts = math.ceil(len(rows) / PART_IMAGES)
     signals = [_signals(upright, mirrored, rows[first::parts], count) for first in range(parts)]
     echo, clustered = map(fmean, zip(*signals, strict=True))
+    return Judgement(far_of(echo, clustered), stability, echo, clustered)
+
+
+def far_of(echo: float, clustered: float) -> float:
     far = (echo + min(clustered, MOST_CLUSTERING) - NEAR_SCORE) / (FAR_SCORE - NEAR_SCORE)
-    return Judgement(min(max(far, 0.0), 1.0), stability, echo, clustered)
+    return min(max(far, 0.0), 1.0)
 
 
 def _signals(

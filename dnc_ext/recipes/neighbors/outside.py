@@ -15,6 +15,7 @@ from dnc_ext.errors import InputError, first_line, listed
 from dnc_ext.files import StrPath
 from dnc_ext.inference import embed
 from dnc_ext.progress import Progress
+from dnc_ext.recipes.neighbors.describe import joined
 
 LARGEST_SIZE = 224  # unless one is given: DINOv2 is published at 518, for seven times the work
 
@@ -47,33 +48,46 @@ class Outside:
         """A model that the user gave stays where it is."""
         return self.model.to(device) if self.model is not None and self._movable else self.model
 
-    def features(self, images: ImageSet, device: torch.device, progress: Progress) -> Tensor:
-        """(N, d) on `device`, for any of the images that it was built with."""
+    def features(self, images: ImageSet, device: torch.device, progress: Progress) -> list[Tensor]:
+        """Its descriptions, each (N, d) and the output first, of any images it was built with."""
         if (model := self.model_for(device)) is None:
-            return self._table[[self._rows[name] for name in images.names]].to(device)
+            return [self._table[[self._rows[name] for name in images.names]].to(device)]
         found = embed(model, images, size=self.size, precision="auto", progress=progress)
         self.model_for(torch.device("cpu"))  # which leaves the card to the training
-        return _checked(found, len(images)).to(device)
+        found = _checked(found, len(images)).to(device)
+        if not isinstance(model, _Tokens):
+            return [found]
+        tokens = found.unflatten(1, (-1, model.transformer.num_features))
+        return [tokens[:, :2].flatten(1), joined(tokens[:, 2:].unbind(1))]
 
 
 class _Tokens(nn.Module):
-    """A transformer's class token beside its mean patch, which knows more of textures."""
+    """A transformer's class token, its mean patch, and the class token after each inner block.
+
+    The mean patch knows textures. Far from photos, the inner tokens know more than the last.
+    """
 
     def __init__(self, transformer: Any) -> None:
         super().__init__()
         self.transformer = transformer
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self.transformer.forward_features(x)
-        return torch.cat([tokens[:, 0], tokens[:, self.transformer.num_prefix_tokens :].mean(1)], 1)
+        blocks = len(self.transformer.blocks)
+        last, inner = self.transformer.forward_intermediates(
+            x, blocks - blocks // 4, return_prefix_tokens=True, norm=True, output_fmt="NLC"
+        )
+        patches = last[:, self.transformer.num_prefix_tokens :]
+        return torch.cat([last[:, 0], patches.mean(1), *(prefix[:, 0] for _, prefix in inner)], 1)
 
 
 def _pooled(model: Any, size: int | None) -> nn.Module:
+    from timm.models import Beit, Eva, VisionTransformer
+
     spec = models.input_spec_of(model, size or min(models.input_spec_of(model).size, LARGEST_SIZE))
     with torch.no_grad(), models.trying_size(spec.size):
         if hasattr(model, "set_input_size"):  # timm's transformers
             model.set_input_size(img_size=(spec.size, spec.size))
-        if getattr(model, "num_prefix_tokens", 0):
+        if isinstance(model, Beit | Eva | VisionTransformer) and model.num_prefix_tokens:
             model = _Tokens(model).eval()
         models.features(model, torch.zeros(1, spec.channels, spec.size, spec.size))
     models.record_input_spec(model, spec)

@@ -15,8 +15,8 @@ from dnc_ext.recipes.neighbors.bands import with_false_colours
 from dnc_ext.recipes.neighbors.describe import VIEWS, Description, centred, describe
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
-from dnc_ext.recipes.neighbors.judge import judge
-from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher
+from dnc_ext.recipes.neighbors.judge import far_of, judge
+from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, inner_share, next_teacher
 from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
@@ -51,8 +51,9 @@ class Neighbors(ScaledRecipe):
         # Rank 0's, and that of the run that resumes: another device's rounding can move it.
         found = distributed.shared({key: settings.earlier.get(key, found[key]) for key in found})
         self.far = found["far"]
+        self.inward = inner_share(self.far) > 0.5  # whether the inner layers lead the teacher
         # An outside model has news even of a near domain.
-        self.effort = self.far if advice.features is None else 1.0
+        self.effort = 1.0 if advice.features else self.far
         if not settings.steps_given:
             steps = NEAR_STEPS + (max(FAR_STEPS, settings.steps) - NEAR_STEPS) * self.effort
             settings = replace(settings, steps=min(round(steps), settings.steps))
@@ -63,13 +64,14 @@ class Neighbors(ScaledRecipe):
         self.learning_rate *= typical_scale(student.model)
         self.length = upright.output.norm(dim=1).mean().item()
         pairs = rows[sure_pairs(*(centred(view.output[rows]) for view in (upright, mirrored)))]
-        self.guard = Guard(student, self._seconded(pairs), found["stability"])
+        judged = far_of(found["echo"], found["clustering"])  # whatever the user has set
+        self.guard = Guard(student, self._seconded(pairs), found["stability"], judged)
         # Near the source, the weights move too little to forget.
         self.anchors = Anchors(student, settings, upright.output) if self.effort else None
         flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
         description = upright.averaged_with(mirrored) if flip else upright
         del upright, mirrored
-        if rotate or (flip and self.far > 0.5):  # more views steady a noisy description
+        if rotate or (flip and self.inward):  # more views steady a noisy description
             others = look("upside down").averaged_with(look("turned")) if flip else look("turned")
             description = description.averaged_with(others)
         description = with_false_colours(student, description, settings.progress)
@@ -77,10 +79,10 @@ class Neighbors(ScaledRecipe):
 
     def _seconded(self, pairs: Tensor) -> Tensor:
         """Those that any outside model holds close too: it is there to overrule the others."""
-        if self.advice.features is None or not len(pairs):
+        if not (self.advice.features and len(pairs)):
             return pairs
         images, places = pairs.unique(return_inverse=True)
-        close = are_close(centred(self.advice.features[images]), places, TIE)
+        close = are_close(centred(self.advice.features[0][images]), places, TIE)
         if (share := close.float().mean().item()) >= LEAST_SECONDED:
             return pairs[close]
         self.notes.append(
@@ -140,7 +142,7 @@ class Neighbors(ScaledRecipe):
                 "surest neighbours."
             )
             return True
-        if self.far > 0.5:
+        if self.inward:
             # Each review takes another view, which averages them at no cost.
             mirrored = self.settings.augmentation.flip and taken < steps / 2
             description = describe(self.student, "mirrored" if mirrored else "upright")

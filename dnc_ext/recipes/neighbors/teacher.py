@@ -1,5 +1,7 @@
 """The teacher: one vector per image, whose similarities the model's output is taught."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +10,13 @@ from torch import Tensor
 
 from dnc_ext.recipes.neighbors.density import evening, rarity
 from dnc_ext.recipes.neighbors.describe import Description, centred
-from dnc_ext.recipes.neighbors.graph import Links, nearest, smooth, with_self
+from dnc_ext.recipes.neighbors.graph import Links, clustering, nearest, smooth, with_self
 
 COMPONENTS, SPARE_COMPONENTS = 128, 16
 WHITENING = 0.5  # 0 keeps each component's spread; 1 makes them equal
-SMOOTHING_ROUNDS = 8  # when far = 1
-NEAR_SAY, FAR_SAY = 0.8, 0.5  # of an outside model: far from home, inner layers are as good
+SMOOTHING_ROUNDS, OUTSIDE_ROUNDS = 8, 4  # when far = 1; with an outside model
+SAY_POWER = 12  # of a description's clustering: 6% more doubles its say
+SAY_NEIGHBORS, SAY_IMAGES = 8, 1500
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,8 @@ class Teacher:
     weights: Tensor | None = None  # (N,): each image's chance in a draw. Version 0.1 stored none
 
 
-def first_teacher(description: Description, far: float, outside: Tensor | None = None) -> Teacher:
-    """`outside` (N, d) holds another model's features."""
+def first_teacher(description: Description, far: float, outside: Sequence[Tensor] = ()) -> Teacher:
+    """`outside` holds another model's descriptions, each (N, d)."""
     rough = _mixed(description, far, outside, None)
     guess = rarity(description.output, Links(rough, _links(len(rough))))
     vectors = _vectors(description, far, outside, guess)
@@ -32,7 +35,7 @@ def first_teacher(description: Description, far: float, outside: Tensor | None =
 
 
 def next_teacher(
-    earlier: Teacher, description: Description, far: float, outside: Tensor | None = None
+    earlier: Teacher, description: Description, far: float, outside: Sequence[Tensor] = ()
 ) -> Teacher:
     """`earlier` keeps half of the say, so that a model cannot talk itself into its own errors."""
     weights = earlier.weights
@@ -60,22 +63,38 @@ def whiten(rows: Tensor, weights: Tensor | None = None) -> Tensor:
 
 
 def _mixed(
-    description: Description, far: float, outside: Tensor | None, weights: Tensor | None
+    description: Description, far: float, outside: Sequence[Tensor], weights: Tensor | None
 ) -> Tensor:
-    say = 0 if outside is None else NEAR_SAY + (FAR_SAY - NEAR_SAY) * far
-    parts = [] if outside is None else [say**0.5 * whiten(outside, weights)]
-    if far > 0:
-        parts.append(((1 - say) * far) ** 0.5 * whiten(description.inner(), weights))
-    if far < 1:
-        parts.append(((1 - say) * (1 - far)) ** 0.5 * centred(description.output, weights))
-    return torch.cat(parts, 1)
+    if outside:  # whichever clusters the images best is mostly the one that knows their classes
+        own = description.inner() if far else description.output
+        whitened = (whiten(rows, weights) for rows in (own, *outside))
+        parts = [(_clustered(rows) ** SAY_POWER, rows) for rows in whitened]
+    else:
+        share = inner_share(far)
+        parts = [(share, whiten(description.inner(), weights))] if far > 0 else []
+        parts += [(1 - share, centred(description.output, weights))] if far < 1 else []
+    total = sum(say for say, _ in parts)
+    return torch.cat([(say / total) ** 0.5 * rows for say, rows in parts], 1)
+
+
+def inner_share(far: float) -> float:
+    """In doubt, the inner layers lead: too much of them costs a few points, too little a dozen."""
+    return far ** (1 / 3)
+
+
+def _clustered(rows: Tensor) -> float:
+    """Above 0. With very few rows, all descriptions tie."""
+    rows = rows[:: math.ceil(len(rows) / SAY_IMAGES)]
+    count = min(SAY_NEIGHBORS, len(rows) // 4)
+    return max(clustering(nearest(rows, count)), 0.01) if count > 1 else 1.0
 
 
 def _vectors(
-    description: Description, far: float, outside: Tensor | None, weights: Tensor | None
+    description: Description, far: float, outside: Sequence[Tensor], weights: Tensor | None
 ) -> Tensor:
     mixed = _mixed(description, far, outside, weights)
-    return centred(smooth(mixed, _links(len(mixed)), round(SMOOTHING_ROUNDS * far)), weights)
+    rounds = OUTSIDE_ROUNDS if outside else round(SMOOTHING_ROUNDS * inner_share(far))
+    return centred(smooth(mixed, _links(len(mixed)), rounds), weights)
 
 
 def _links(images: int) -> int:
