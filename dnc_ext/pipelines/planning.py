@@ -1,9 +1,10 @@
 """What a preset picks for these images on this device, and how long the adaptation will take."""
 
 import logging
+import math
 import time
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -26,10 +27,16 @@ log = logging.getLogger(__name__)
 def with_preset(job: Job, images: ImageSet, device: torch.device) -> Job:
     """The job, with its preset's choice for each setting that was not given."""
     if job.preset:
-        preset = PRESETS[job.preset]
-        job = replace(job, size=job.size or preset.size(min(images.tile), device.type != "cpu"))
+        preset, side, on_gpu = PRESETS[job.preset], min(images.tile), device.type != "cpu"
+        picked: dict[str, Any] = {"size": preset.size(side, on_gpu)}
         if job.recipe == "neighbors":
-            job = replace(job, **preset.advice(job.size or 0, job.teacher) | job.given())
+            picked["max_images"] = limit = job.max_images or preset.max_images
+            if preset.teacher and not job.teacher:
+                picked |= {"teacher": preset.teacher, "teacher_size": preset.teacher_size(side)}
+            if preset.cpu_steps and not on_gpu:
+                bank = min(len(images), limit or Neighbors.max_images)
+                picked["steps"] = math.ceil(preset.cpu_steps * Neighbors.default_steps(bank, 0))
+        job = replace(job, **picked | job.given())
     return replace(job, teacher=None) if job.teacher == "none" else job
 
 
