@@ -29,6 +29,7 @@ SIMCLR = "--size 224 --recipe simclr --steps 3"
 COMMANDS = (
     *(f"adapt {name} --size 48 --steps 10" for name in SMALL_SETS),
     *(f"adapt {name} {SIMCLR}" for name in SMALL_SETS),
+    "adapt 100k --size 32 --steps 10 --max-images 8192",
     "run 100k --size 32 --steps 10",
     *(f"predict {name} {PREDICT}" for name in SMALL_SETS),
     SUGGEST,
