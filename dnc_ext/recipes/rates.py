@@ -16,7 +16,7 @@ from dnc_ext.training.recipe import Recipe
 BETAS, WARM_UP_STEPS = (0.9, 0.99), 10
 ATOM_SHARE = 1.25  # atoms move by this much more than scales do, for their size
 WEIGHT_SHARE = 0.025  # of a scale's rate: kernels and low-rank factors have far more values
-BAND_SHARE = 0.06
+BAND_SHARE = 0.15
 EARLY_SHARE = 0.3  # the first half of a network serves every domain, and its changes spread
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dnc_ext.devices import upload
 from dnc_ext.progress import counting
-from dnc_ext.recipes.neighbors.bands import colours_of
+from dnc_ext.recipes.neighbors.bands import colours_of, shown_of
 from dnc_ext.recipes.neighbors.collage import collages
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.student import Student
@@ -31,6 +31,7 @@ class Anchors:
         rng, side = settings.generator("collages"), min(student.spec.size, LARGEST_SIDE)
         self.pixels = features.new_empty((total, side, side, 3), dtype=torch.uint8)
         self.colours = upload(colours_of(student.spec), student.device)
+        self.shown = upload(shown_of(student.spec), student.device)
         parts = []
         passes = torch.arange(total, device=student.device).split(student.images.pass_size)
         with torch.no_grad():
@@ -54,7 +55,7 @@ class Anchors:
     def views(self, index: Tensor) -> Tensor:
         student, (scale, shift) = self.student, self.student.images.affine
         levels = (self.pixels[index] / 255)[..., self.colours]
-        views = torch.addcmul(shift, levels, scale).permute(0, 3, 1, 2)
+        views = torch.addcmul(shift, levels, scale).mul_(self.shown).permute(0, 3, 1, 2)
         if student.spec.size > LARGEST_SIDE:
             views = F.interpolate(views, student.spec.size, mode="bilinear")
         return views.to(student.dtype)

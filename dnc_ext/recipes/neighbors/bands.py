@@ -8,27 +8,30 @@ from torch import Tensor
 
 from dnc_ext.models import InputSpec
 from dnc_ext.progress import Progress
-from dnc_ext.recipes.neighbors.describe import Description, describe
+from dnc_ext.recipes.neighbors.describe import VIEWS, Description, describe
 from dnc_ext.training.student import Student
 
 MOST_TRIPLES = 3
+BANDS_FAR = 0.75  # at least: the judge sees only the visible bands, and the others are all new
 
 
-def with_false_colours(student: Student, own: Description, progress: Progress) -> Description:
+def with_false_colours(
+    student: Student, own: Description, turn: bool, progress: Progress
+) -> Description:
     """`own`, with the other bands' inner statistics, shown three at a time as if they were RGB."""
     if not (visible := student.spec.visible):
         return own
     means, deviations = list(own.means), list(own.deviations)
     for triple in triples(student.spec.channels, visible):
-        other = describe(student, partial(_shown, list(visible), triple), progress)
+        other = describe(student, partial(_shown, list(visible), triple, "upright"), progress)
+        if turn:
+            turned = partial(_shown, list(visible), triple, "turned")
+            other = other.averaged_with(describe(student, turned, progress))
         means += other.means
         deviations += other.deviations
-    # The levels themselves count as one more picture: a spectrum says much of a surface.
-    passes = (part.float().flatten(1, 2) for part in student.images.passes())
-    spreads, levels = map(torch.cat, zip(*(torch.std_mean(x, 1) for x in passes), strict=True))
-    white = torch.iinfo(student.spec.dtype).max
-    means += [levels] * len(own.means)
-    deviations += [spreads.add(1e-3 * white).log()] * len(own.means)
+    # The model's statistics are nearly blind to a band's level. More say than this costs accuracy.
+    levels = torch.cat([part.float().mean((1, 2)) for part in student.images.passes()])
+    means += [levels] * (len(own.means) // 3 + 1)
     return Description(means, deviations, own.output)
 
 
@@ -49,7 +52,12 @@ def colours_of(spec: InputSpec) -> np.ndarray:
     return colours
 
 
-def _shown(visible: list[int], triple: list[int], pixels: Tensor) -> Tensor:
+def shown_of(spec: InputSpec) -> np.ndarray:
+    """0 for each added band: the source model knew nothing of those, so has nothing to forget."""
+    return np.isin(range(spec.channels), spec.visible or range(spec.channels))
+
+
+def _shown(visible: list[int], triple: list[int], view: str, pixels: Tensor) -> Tensor:
     shown = pixels.clone()
     shown[..., visible] = pixels[..., triple]
-    return shown
+    return VIEWS[view](shown)

@@ -11,7 +11,7 @@ from dnc_ext.devices import upload
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.advice import Advice
 from dnc_ext.recipes.neighbors.anchors import BATCH_SHARE, MOST_COLLAGES, Anchors
-from dnc_ext.recipes.neighbors.bands import with_false_colours
+from dnc_ext.recipes.neighbors.bands import BANDS_FAR, with_false_colours
 from dnc_ext.recipes.neighbors.describe import VIEWS, Description, centred, describe
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
@@ -47,6 +47,7 @@ class Neighbors(ScaledRecipe):
         upright, mirrored = look("upright"), look("mirrored")
         rows = distinct(upright.outer(), mirrored.outer())
         found = asdict(judge(upright, mirrored, rows))
+        found["far"] = max(found["far"], BANDS_FAR if student.spec.visible else 0)
         found |= {} if settings.far is None else {"far": float(settings.far)}
         # Rank 0's, and that of the run that resumes: another device's rounding can move it.
         found = distributed.shared({key: settings.earlier.get(key, found[key]) for key in found})
@@ -64,8 +65,6 @@ class Neighbors(ScaledRecipe):
         self.learning_rate *= typical_scale(student.model)
         self.length = upright.output.norm(dim=1).mean().item()
         pairs = rows[sure_pairs(*(centred(view.output[rows]) for view in (upright, mirrored)))]
-        judged = far_of(found["echo"], found["clustering"])  # whatever the user has set
-        self.guard = Guard(student, self._seconded(pairs), found["stability"], judged)
         # Near the source, the weights move too little to forget.
         self.anchors = Anchors(student, settings, upright.output) if self.effort else None
         flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
@@ -74,8 +73,13 @@ class Neighbors(ScaledRecipe):
         if rotate or (flip and self.inward):  # more views steady a noisy description
             others = look("upside down").averaged_with(look("turned")) if flip else look("turned")
             description = description.averaged_with(others)
-        description = with_false_colours(student, description, settings.progress)
+        description = with_false_colours(student, description, rotate or flip, settings.progress)
         self._adopt(first_teacher(description, self.far, advice.features))
+        if student.spec.visible and len(pairs):  # the added bands may tell a pair apart
+            images, places = pairs.unique(return_inverse=True)
+            pairs = pairs[are_close(self.teacher.vectors[images], places, TIE)]
+        judged = far_of(found["echo"], found["clustering"])  # whatever the user has set
+        self.guard = Guard(student, self._seconded(pairs), found["stability"], judged)
 
     def _seconded(self, pairs: Tensor) -> Tensor:
         """Those that any outside model holds close too: it is there to overrule the others."""
