@@ -1,6 +1,6 @@
 """The tables on labeling in docs/results.md.
 
-    python -m bench.labeling DATA RUNS [suggest] [skewed] [reject] [check] [intervals]
+    python -m bench.labeling DATA RUNS [suggest] [skewed] [reject] [check] [bias] [intervals]
 
 DATA holds the sets' class folders. RUNS keeps each set's adapter and features for later calls.
 """
@@ -227,6 +227,9 @@ def check() -> None:
             errors.append(found.balanced_accuracy.value - recalls[known].mean())
         shares = " | ".join(f"{100 * fmean(column):.0f}%" for column in held)
         print(f"| {name} | {count} | {shares} | {fmean(errors):+.1f} |", flush=True)
+
+
+def bias() -> None:
     for name in "eurosat", "blood":
         split, errors, counts = split_of(name), [], torch.zeros(2)
         for seed in range(20):
@@ -272,7 +275,7 @@ def intervals() -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (suggest, skewed, reject, check, intervals)}
+    tables = {table.__name__: table for table in (suggest, skewed, reject, check, bias, intervals)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)

@@ -21,7 +21,7 @@ from dnc_ext.inference.prediction import (
     sharpness_of,
     support_classes,
 )
-from dnc_ext.inference.rates import ClassRates, Rate, class_rates, overall_rates
+from dnc_ext.inference.rates import CROSS_VALIDATED, ClassRates, Rate, class_rates, overall_rates
 from dnc_ext.inference.similarity import first_copies
 from dnc_ext.progress import Progress
 
@@ -191,8 +191,9 @@ def check_features(
         guesses = _fitted(support).best(fresh.features)[1]
     cells = (truth * len(classes) + guesses).bincount(minlength=len(classes) ** 2)
     confusion = cells.view(len(classes), -1).numpy()
-    rates = class_rates(classes, counts.tolist(), confusion)
-    accuracy, balanced = overall_rates(confusion)
+    worth = CROSS_VALIDATED if test is None else 1
+    rates = class_rates(classes, counts.tolist(), confusion, worth)
+    accuracy, balanced = overall_rates(confusion, worth)
     steps = advice.next_steps(rates, confusion, balanced, len(suspects), test is None)
     verdict, confidence = advice.verdict(rates, balanced, test is None and not random), None
     if unlabeled is not None and balanced.low < advice.GOOD:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 Z = 1.96
+# What a cross-validated image is worth as a test. It also trains the others' classifiers, so their
+# mistakes go together, and plain intervals held the truth only about 90% of the time.
+CROSS_VALIDATED = 0.6
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,10 @@ class ClassRates:
     recall: Rate | None  # None if none of its images was tested
 
 
-def class_rates(classes: list[str], labels: list[int], confusion: np.ndarray) -> list[ClassRates]:
-    """`confusion` counts [labeled as, classified as]."""
+def class_rates(
+    classes: list[str], labels: list[int], confusion: np.ndarray, worth: float = 1
+) -> list[ClassRates]:
+    """`confusion` counts [labeled as, classified as]; each image is `worth` so many draws."""
     right, tested, given = (n.tolist() for n in (confusion.diagonal(), *map(confusion.sum, (1, 0))))
     return [
         ClassRates(
@@ -38,22 +43,25 @@ def class_rates(classes: list[str], labels: list[int], confusion: np.ndarray) ->
             labels[k],
             tested[k],
             # With none of its own images tested, each that it is given would be a mistake.
-            precision=wilson(right[k] / given[k], given[k]) if given[k] and tested[k] else None,
-            recall=wilson(right[k] / tested[k], tested[k]) if tested[k] else None,
+            precision=wilson(right[k] / given[k], worth * given[k])
+            if given[k] and tested[k]
+            else None,
+            recall=wilson(right[k] / tested[k], worth * tested[k]) if tested[k] else None,
         )
         for k, name in enumerate(classes)
     ]
 
 
-def overall_rates(confusion: np.ndarray) -> tuple[Rate, Rate]:
+def overall_rates(confusion: np.ndarray, worth: float = 1) -> tuple[Rate, Rate]:
     """Accuracy, and the mean of the recalls. An untested class could have any recall."""
     tested = confusion.sum(1)
     right, counts = confusion.diagonal()[tested > 0], tested[tested > 0]
     # So many draws from one class would be as uncertain as this mean.
-    mean = wilson(float((right / counts).mean()), float(len(counts) ** 2 / (1 / counts).sum()))
+    draws = float(len(counts) ** 2 / (1 / counts).sum())
+    mean = wilson(float((right / counts).mean()), worth * draws)
     known = len(counts) / len(tested)
     balanced = Rate(mean.value, known * mean.low, known * mean.high + 100 * (1 - known))
-    return wilson(float(right.sum() / counts.sum()), int(counts.sum())), balanced
+    return wilson(float(right.sum() / counts.sum()), worth * int(counts.sum())), balanced
 
 
 def wilson(share: float, count: float) -> Rate:
