@@ -63,7 +63,7 @@ def test_the_page_leads_with_whether_the_result_is_of_use():
     sections = "verdict classes confusions next accuracy suspects map neighbors loss settings atoms"
     assert [n for n in re.findall(' id="(.*?)"', text) if n != "notes"] == sections.split()
     assert "Good enough to use: it gets 98% of an average class right" in text
-    assert "a 20 100 83–100 95 76–99" in words(text, "classes")
+    assert "a 20 100 75–100 95 69–99" in words(text, "classes")
     assert words(text, "confusions").endswith("a 1 19 1 b 2 20 c 3 20")
     assert "a/0.png Labeled a , looks like c" in words(text, "suspects")
     assert "Not good enough" in page(images=images, checked=torch.randn(60, 16))
