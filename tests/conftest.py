@@ -1,3 +1,4 @@
+import signal
 from contextlib import nullcontext
 
 import pytest
@@ -52,3 +53,9 @@ def device(request, monkeypatch):
     device = torch.device(request.param)
     native.library(native.backend(device))
     return device
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A shell's background job starts with SIGINT ignored, and so would the tests' children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,7 +3,6 @@
 from dataclasses import asdict, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dnc_ext import distributed
@@ -98,7 +97,8 @@ class Neighbors(ScaledRecipe):
     def _adopt(self, teacher: Teacher) -> None:
         self.teacher, self.chances = teacher, None  # on the host, so that no draw waits for a GPU
         if teacher.weights is not None:
-            self.chances = F.normalize(teacher.weights.cpu().double(), p=1, dim=0).numpy()
+            weights = teacher.weights.cpu().numpy().astype(float)
+            self.chances = weights / weights.sum()
 
     @staticmethod
     def default_steps(images: int, batch_size: int) -> int:
