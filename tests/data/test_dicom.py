@@ -129,4 +129,6 @@ def test_a_file_needs_neither_a_preamble_nor_an_extension(tmp_path, cut):
     content = whole.read_bytes()
     start = 132 if cut == "preamble" else content.index(b"\x08\0\x08\0CS")
     (tmp_path / "IM0001").write_bytes(content[start:])
+    np.uint16([8, 8, 3, 1, 0, 0]).tofile(tmp_path / "labels.bin")  # starts as such a file does
+    assert load_images(tmp_path).names == ["IM0001"]
     np.testing.assert_array_equal(ours(tmp_path), ours(whole))

@@ -25,7 +25,7 @@ BENCHMARK = "it is a benchmark"
 
 # For each page, how the examples that CI cannot run begin, and why.
 NOT_RUN = {
-    "README.md": {"make demo": INSTALLS, "make test": INSTALLS, "pip install .": INSTALLS},
+    "README.md": {"make demo": INSTALLS, "make test": INSTALLS, "pip install ": INSTALLS},
     "docs/build.md": {"pip install .": INSTALLS, "cmake ": INSTALLS},
     "docs/how-to/benchmark-data.md": {"dnc run data/chestx": PUBLISHED},
     "docs/how-to/grids.md": {

@@ -40,7 +40,7 @@ def read_file(path: Path, request: Request) -> Raster | None:
         if start.startswith(arrays.SIGNATURE):
             return arrays.read_npy(path, request)
         named = start.startswith((b"\2\0", b"\x08\0")) and path.suffix.lower() in DICOM_SUFFIXES
-        if named or start.startswith(dicom.FIRST_TAGS):  # without a preamble
+        if named or dicom.FIRST_TAGS.match(start):  # without a preamble
             return dicom.read_dicom(file, request)
         if start.startswith(jpeg2000.SIGNATURE) and (raster := jpeg2000.read(file, request)):
             return raster
@@ -57,9 +57,8 @@ def _looks_like_image(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(START)
             file.seek(0)
-            signed = start[dicom.PREAMBLE :] == dicom.SIGNATURE or start.startswith(
-                (*tiff.SIGNATURES, *dicom.FIRST_TAGS)
-            )
-            return signed or pillow.is_heic(start) or bool(pillow.opened(file))
+            signed = start[dicom.PREAMBLE :] == dicom.SIGNATURE or start.startswith(tiff.SIGNATURES)
+            known = signed or dicom.FIRST_TAGS.match(start) or pillow.is_heic(start)
+            return bool(known or pillow.opened(file))
     except (OSError, SyntaxError, ValueError):
         return False

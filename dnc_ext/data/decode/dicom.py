@@ -2,6 +2,7 @@
 message or output can hold a patient's.
 """
 
+import re
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,7 +12,9 @@ from dnc_ext.errors import InputError
 
 SIGNATURE, PREAMBLE = b"DICM", 128
 # Without a preamble: a group's length, the character set or the image's type.
-FIRST_TAGS = b"\2\0\0\0UL", b"\x08\0\0\0UL", b"\x08\0\0\0\4\0\0\0", b"\x08\0\5\0", b"\x08\0\x08\0"
+FIRST_TAGS = re.compile(
+    rb"[\x02\x08]\0\0\0(UL|\x04\0\0\0)|\x08\0[\x05\x08]\0(CS.\0|.\0\0\0)[A-Z\\]{2}", re.DOTALL
+)
 PIXELS = "PixelData", "FloatPixelData", "DoubleFloatPixelData"
 GROUPS = "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"
 # Group 0028 holds the image's layout, its transforms and its palette.
