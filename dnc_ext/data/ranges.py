@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -66,11 +67,7 @@ def _sample(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
     """(pixels, channels), with NaN for what is not known."""
     area, count = bands.shape[0] * bands.shape[1], IMAGE_VALUES // max(channels, 4)
     chosen = np.random.default_rng(0).integers(area, size=count) if area > count else range(area)
-    where = np.divmod(chosen, bands.shape[1])
-    known = is_known(bands[where], raster.nodata)
-    if raster.alpha is not None:
-        known &= raster.alpha[where][:, None] > 0
-    values = np.where(known, bands[where], np.nan)
+    values = _known(raster, bands, np.divmod(chosen, bands.shape[1]), np.nan)
     return values[:, np.minimum(range(channels), values.shape[1] - 1)]
 
 
@@ -80,12 +77,17 @@ def _peaks(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
     floor = np.full((height // 3, width // 3, bands.shape[2]), np.inf, np.float32)
     for down, across in np.ndindex(3, 3):
         where = np.s_[down:height:3, across:width:3]
-        known = is_known(bands[where], raster.nodata)
-        if raster.alpha is not None:
-            known &= raster.alpha[where][..., None] > 0
-        floor = np.minimum(floor, np.where(known, bands[where], -np.inf))
+        floor = np.minimum(floor, _known(raster, bands, where, -np.inf))
     peaks = floor.max((0, 1), initial=-np.inf)
     return peaks[np.minimum(range(channels), len(peaks) - 1)]
+
+
+def _known(raster: Raster, bands: np.ndarray, where: tuple[Any, ...], fill: float) -> np.ndarray:
+    """The pixels at `where`, with `fill` for no-data and for what is transparent."""
+    known = is_known(values := bands[where], raster.nodata)
+    if raster.alpha is not None:
+        known &= raster.alpha[where][..., None] > 0
+    return np.where(known, values, fill)
 
 
 def _percentiles(values: np.ndarray) -> Range:

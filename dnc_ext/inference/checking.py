@@ -22,7 +22,7 @@ from dnc_ext.inference.prediction import (
     support_classes,
 )
 from dnc_ext.inference.rates import CROSS_VALIDATED, ClassRates, Rate, class_rates, overall_rates
-from dnc_ext.inference.similarity import first_copies
+from dnc_ext.inference.similarity import first_copies_after
 from dnc_ext.progress import Progress
 
 # Labels times folds. So a few dozen labels are left out one at a time, and many a fifth at a time.
@@ -197,7 +197,7 @@ def check_features(
     steps = advice.next_steps(rates, confusion, balanced, len(suspects), test is None)
     verdict, confidence = advice.verdict(rates, balanced, test is None and not random), None
     if unlabeled is not None and balanced.low < advice.GOOD:
-        unlabeled = unlabeled[_is_new(unlabeled, support.features)]
+        unlabeled = unlabeled[first_copies_after(support.features, unlabeled) >= 0]
         if len(unlabeled) and _lie_apart(distinct.features, unlabeled):
             confidence = 100 * _fitted(support).best(unlabeled)[0].mean().item()
             verdict = advice.verdict_on_chosen(accuracy, confidence)
@@ -221,10 +221,6 @@ def _fitted(images: Sample) -> Classifier:
     return Classifier(classes, *fit_calibrated(images.features, labels, progress=False))
 
 
-def _is_new(features: Tensor, seen: Tensor) -> Tensor:
-    return first_copies(torch.cat([seen, features]))[len(seen) :] >= len(seen)
-
-
 def _lie_apart(labeled: Tensor, others: Tensor) -> bool:
     """Whether the labeled images are further from their nearest fellow than other images are."""
     from scipy.stats import mannwhitneyu  # slow to import
@@ -242,11 +238,10 @@ def _positions(each: Sequence[str], classes: list[str]) -> Tensor:
 
 def _without_copies(images: Sample, seen: Tensor | None = None) -> Sample:
     """A copy would be tested by its original. One with another label stays, to be a suspect."""
-    start = 0 if seen is None else len(seen)
-    firsts = first_copies(images.features if seen is None else torch.cat([seen, images.features]))
+    firsts = first_copies_after(images.features[:0] if seen is None else seen, images.features)
     kept: dict[tuple[int, str], int] = {}
-    for row, (first, name) in enumerate(zip(firsts[start:].tolist(), images.classes, strict=True)):
-        if first >= start:
+    for row, (first, name) in enumerate(zip(firsts.tolist(), images.classes, strict=True)):
+        if first >= 0:
             kept.setdefault((first, name), row)
     return images.rows(torch.tensor(list(kept.values()), dtype=torch.long))
 

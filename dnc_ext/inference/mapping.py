@@ -20,7 +20,7 @@ from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover
 from dnc_ext.inference.embedded import describer, embed_sets
 from dnc_ext.inference.embedding import batch_size_for, join_features
-from dnc_ext.inference.familiarity import LIMIT, is_featureless, unfamiliarity
+from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.prediction import Classifier, fit_calibrated, support_classes
 from dnc_ext.models.calling import dtype_of
 from dnc_ext.progress import Progress, progress_bar
@@ -87,8 +87,7 @@ def map_scene(
     with closing(_windows(model, scene, down, across, spec, precision, progress)) as windows:
         for cells, features, structure in windows:
             confidences[cells], labels[cells] = classifier.best(features)
-            far = unfamiliarity(features, known.features, own) > LIMIT
-            strange[cells] = far | is_featureless(structure, known.structure)
+            strange[cells] = known.unfamiliar(features, structure, own) > LIMIT
     if not (mapped := np.count_nonzero(labels >= 0)):
         raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
     if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:

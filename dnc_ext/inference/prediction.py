@@ -14,7 +14,7 @@ from dnc_ext.files import StrPath
 from dnc_ext.inference.classifiers import logistic_weights
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.embedding import ROWS
-from dnc_ext.inference.familiarity import LIMIT, is_featureless, unfamiliarity
+from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.progress import Progress, progress_bar
 
 C = 10  # scikit-learn's, for features whose mean square distance from their centre is 1
@@ -111,8 +111,7 @@ def predictions(
         warn(f"{names} in the support are blank, so other blank frames will get their class")
     chances, positions = classifier.best_two(new.features)
     best, second = ([classes[k] for k in column] for column in positions.T.tolist())
-    unfamiliar = unfamiliarity(new.features, support.features, labels)
-    unfamiliar[is_featureless(new.structure, support.structure)] = 1
+    unfamiliar = support.unfamiliar(new.features, new.structure, labels)
     for row in (unfamiliar > LIMIT).nonzero()[:, 0].tolist() if reject else ():
         best[row] = ""
     return Predictions(new.images.names, best, chances[:, 0], second, unfamiliar)

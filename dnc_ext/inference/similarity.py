@@ -19,3 +19,8 @@ def first_copies(features: Tensor) -> Tensor:
     groups = torch.cat(apart).cumsum(0)
     firsts = order.clone().scatter_reduce_(0, groups, order, "amin", include_self=False)
     return firsts[groups][order.argsort()]
+
+
+def first_copies_after(seen: Tensor, features: Tensor) -> Tensor:
+    """`first_copies` of `features`, but negative for a copy of one of the `seen` rows."""
+    return first_copies(torch.cat([seen, features]))[len(seen) :] - len(seen)

@@ -17,7 +17,7 @@ from dnc_ext.files import StrPath
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.embedding import ROWS
 from dnc_ext.inference.prediction import Classifier, fit_calibrated
-from dnc_ext.inference.similarity import first_copies
+from dnc_ext.inference.similarity import first_copies_after
 from dnc_ext.progress import Progress
 from dnc_ext.settings.everyday import SUGGESTIONS
 
@@ -85,7 +85,7 @@ def suggestions(
     pool: Embedded, count: int, support: Embedded | None = None, *, random: bool = False
 ) -> Suggestions:
     known = pool.features[:0] if support is None else support.features
-    firsts = first_copies(torch.cat([known, pool.features]))[len(known) :] - len(known)
+    firsts = first_copies_after(known, pool.features)
     free = ((firsts == torch.arange(len(firsts))) & (pool.structure > 0)).nonzero()[:, 0]
     if not len(free):
         raise InputError("no image is left to label: each is labeled already, or blank")

@@ -31,7 +31,7 @@ class Anchors:
         rng, side = settings.generator("collages"), min(student.spec.size, LARGEST_SIDE)
         self.pixels = features.new_empty((total, side, side, 3), dtype=torch.uint8)
         self.colours = upload(colours_of(student.spec), student.device)
-        self.shown = upload(shown_of(student.spec), student.device)
+        self.affine = student.images.affine * upload(shown_of(student.spec), student.device)
         parts = []
         passes = torch.arange(total, device=student.device).split(student.images.pass_size)
         with torch.no_grad():
@@ -53,9 +53,9 @@ class Anchors:
         return self.kept[upload(chosen, self.student.device)]
 
     def views(self, index: Tensor) -> Tensor:
-        student, (scale, shift) = self.student, self.student.images.affine
+        student, (scale, shift) = self.student, self.affine
         levels = (self.pixels[index] / 255)[..., self.colours]
-        views = torch.addcmul(shift, levels, scale).mul_(self.shown).permute(0, 3, 1, 2)
+        views = torch.addcmul(shift, levels, scale).permute(0, 3, 1, 2)
         if student.spec.size > LARGEST_SIDE:
             views = F.interpolate(views, student.spec.size, mode="bilinear")
         return views.to(student.dtype)
