@@ -47,17 +47,7 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
             support = support.readable()
         job = with_preset(job, images, device)
         model = models.load_backbone(job.model, job.weights).to(device)
-        source, advice = source_images(job), advice_of(job, model, images, support)
-        result, _ = adapt(
-            job,
-            model,
-            images,
-            source,
-            job.checkpoint,
-            job.algorithm,
-            skip_bad=job.skip_bad,
-            **advice,
-        )
+        result, _ = adapt_as_asked(job, model, images, support, skip_bad=job.skip_bad)
         if not distributed.leads():
             return None
     with outputs.writing():
@@ -76,23 +66,24 @@ def check_names(job: Adapting, algorithm: str) -> None:
         raise InputError(f"the recipe {job.recipe} takes no --source")
 
 
-def advice_of(
-    job: MakingAdapter, model: nn.Module, images: ImageSet, support: ImageSet | None = None
-) -> dict[str, Any]:
-    """The options that only `neighbors` takes, loaded and checked before any image is decoded."""
+def adapt_as_asked(
+    job: MakingAdapter,
+    model: nn.Module,
+    images: ImageSet,
+    support: ImageSet | None = None,
+    **options: Any,
+) -> Adaptation:
+    """`adapt` for a command. Its source and teacher are loaded before any image is decoded."""
+    source = load_images(job.source).at_most(job.source_per_class) if job.source else None
+    if source and job.skip_bad:
+        source = source.readable()
     check_advice(job.recipe, job.teacher, job.teacher_size, support, job.max_images)
     if support:
         check_support(support)
     teacher = Outside(job.teacher, job.teacher_size, images) if job.teacher else None
     announce(job, model, teacher, len(images))
-    return {"teacher": teacher, "support": support, "max_images": job.max_images}
-
-
-def source_images(job: MakingAdapter) -> ImageSet | None:
-    if not job.source:
-        return None
-    source = load_images(job.source).at_most(job.source_per_class)
-    return source.readable() if job.skip_bad else source
+    options.update(teacher=teacher, support=support, max_images=job.max_images)
+    return adapt(job, model, images, source, job.checkpoint, job.algorithm, **options)
 
 
 def adapt(

@@ -15,7 +15,7 @@ from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
 from dnc_ext.inference.checking import Sample, check_features
 from dnc_ext.inference.classifiers import check_classifier
-from dnc_ext.pipelines.adapting import adapt, advice_of, check_names, source_images
+from dnc_ext.pipelines.adapting import adapt_as_asked, check_names
 from dnc_ext.pipelines.episodes import compared, described, fitting_episodes, score, split_images
 from dnc_ext.pipelines.outputs import Outputs, write_result
 from dnc_ext.pipelines.planning import with_preset
@@ -53,16 +53,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         job = with_preset(job, unlabeled, device)
         source = models.load_backbone(job.model, job.weights)
         model = copy.deepcopy(source).to(device)
-        result, source_atoms = adapt(
-            job,
-            model,
-            unlabeled,
-            source_images(job),
-            job.checkpoint,
-            job.algorithm,
-            labeled,
-            **advice_of(job, model, unlabeled),
-        )
+        result, source_atoms = adapt_as_asked(job, model, unlabeled, needed_later=labeled)
         if not distributed.leads():
             return None
 
