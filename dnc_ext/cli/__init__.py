@@ -49,7 +49,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its boxes show a flag as if it took a <bool>
 )
 for each in chain(*GROUPS.values()):
-    app.command(_name(each))(with_flags(each) if "job" in each.__annotations__ else each)
+    app.command(_name(each))(with_flags(each))
 
 
 def _print_version(wanted: bool) -> None:

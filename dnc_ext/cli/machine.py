@@ -1,29 +1,20 @@
 """The commands about this machine."""
 
 from collections.abc import Mapping
-from typing import Annotated
 
-import typer
-
-from dnc_ext.cli.flags import Json
-from dnc_ext.cli.printing import Show, show_result
-from dnc_ext.settings.machine import Tune
+from dnc_ext.cli.printing import Show
+from dnc_ext.settings.machine import Info, Tune
 
 
-def info(
-    build: Annotated[
-        bool, typer.Option("--build", help="Build what is missing now, not on first use.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+def info(job: Info, show: Show) -> None:
     """Show which kernels were built, and which will run.
 
     Example: dnc info --build
     """
     from dnc_ext.ops.status import status
 
-    report = status(build)
-    show_result(as_json, report, "".join(_section(*section) for section in report.items()))
+    report = status(job.build)
+    show(report, "".join(_section(*section) for section in report.items()))
 
 
 def tune(job: Tune, show: Show) -> None:

@@ -23,7 +23,7 @@ from dnc_ext.recipes.neighbors.advice import check_support
 from dnc_ext.recipes.neighbors.outside import Outside
 from dnc_ext.recipes.unlabeled import bank_of, check_advice, check_protocol, surveyed
 from dnc_ext.report import atoms_of
-from dnc_ext.settings import Adapting, Bands, Conforming, Labeled, Preparing
+from dnc_ext.settings import Adapting, Bands, Conforming, Preparing
 from dnc_ext.settings.everyday import Adapt, MakingAdapter
 from dnc_ext.training import reusing_memory
 
@@ -42,7 +42,7 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
     with joined(job.device) as device:
         if len(images := load_images(str(job.data), **job.given(Bands))) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
-        support = load_support(job.support, **job.given(Labeled, Bands)) if job.support else None
+        support = load_support(job.support, job) if job.support else None
         if support and job.skip_bad:
             support = support.readable()
         job = with_preset(job, images, device)

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def run_predicting(job: Predict) -> dict[str, Any]:
     """Writes the CSV file and the sorted folder too, if the job names them."""
-    outputs, support = Outputs(job), load_support(job.support or job.images, **job.labeling)
+    outputs, support = Outputs(job), load_support(job.support or job.images, job)
     images, model = load_images(job.images, **job.given(Bands)), ready_model(job)
     log.info(
         f"Classifying {counted(len(images), 'image')} by {len(support):,} labeled ones of "

@@ -11,7 +11,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.stages import joined, load_support, ready_model, result_of
 from dnc_ext.recipes import finetune
-from dnc_ext.settings import Bands, Labeled, Preparing, Stepping
+from dnc_ext.settings import Preparing, Stepping
 from dnc_ext.settings.everyday import Finetune
 from dnc_ext.training import reusing_memory
 
@@ -20,7 +20,7 @@ def run_finetuning(job: Finetune) -> dict[str, Any] | None:
     """Writes the adapter. Under torchrun all ranks train, and all but rank 0 return None."""
     outputs, method = Outputs(job), _method(job)
     with joined(job.device) as device:
-        images = load_support(job.labeled, **job.given(Labeled, Bands))
+        images = load_support(job.labeled, job)
         model = ready_model(replace(job, device=str(device)))
         if job.skip_bad:
             images = images.readable(images.input_spec(model, widen=True))

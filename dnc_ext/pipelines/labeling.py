@@ -14,7 +14,7 @@ from dnc_ext.pipelines.applying import embedded, skipped
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.placing import place
 from dnc_ext.pipelines.stages import load_labeled, load_support, ready_model, result_of
-from dnc_ext.settings import Bands
+from dnc_ext.settings import Bands, Labeled
 from dnc_ext.settings.everyday import Check, Suggest
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 def run_suggesting(job: Suggest) -> dict[str, Any]:
     """Writes the table and its contact sheet, or the folder, if the job names one."""
     outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
-    labeled = [load_labeled(job.support or job.images, **job.labeling)] if job.has_labels else []
+    folder = job.support or job.images
+    labeled = [load_labeled(folder, **job.given(Labeled, Bands))] if job.has_labels else []
     model = ready_model(job)
     so_far = f", after {counted(len(labeled[0]), 'label')}" if labeled else ""
     log.info(f"Choosing {job.count:,} of {counted(len(images), 'image')}{so_far}")
@@ -56,9 +57,10 @@ def run_checking(job: Check) -> dict[str, Any]:
     """Writes the page too, if the job names one."""
     outputs, folder = Outputs(job), job.support or job.images
     assert folder
-    given = [load_support(folder, **job.labeling)]
+    given = [load_support(folder, job)]
     if job.test and job.test.is_file():
-        given.append(load_labeled(job.images or folder, **job.labeling | {"labels": job.test}))
+        options = job.given(Labeled, Bands) | {"labels": job.test}
+        given.append(load_labeled(job.images or folder, **options))
     elif job.test:
         given.append(load_labeled(job.test, **job.given(Bands)))
     elif job.images and job.has_labels:

@@ -9,12 +9,11 @@ from dnc_ext.inference.mapping import as_image, map_scene
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import load_support, ready_model, result_of
 from dnc_ext.report.cover import cover_png
-from dnc_ext.settings import Bands, Labeled
 from dnc_ext.settings.everyday import Map
 
 
 def run_mapping(job: Map) -> dict[str, Any]:
-    outputs, support = Outputs(job), load_support(job.support, **job.given(Labeled, Bands))
+    outputs, support = Outputs(job), load_support(job.support, job)
     with open_scene(job.scene.expanduser()) as scene:
         model = ready_model(job)
         logging.getLogger(__name__).info(

@@ -78,9 +78,9 @@ class JobSettings:
         for each in fields(self):
             name = f"--{each.name.replace('_', '-')}"
             each.metadata.get("rule", ANY).check(name, getattr(self, each.name))
-        if self.suffixes and self.files and self.files[0].suffix.lower() not in self.suffixes:
-            kinds = " or ".join(self.suffixes)
-            raise InputError(f"--out must name a {kinds} file, not {self.files[0]}")
+        out = getattr(self, "out", None)
+        if self.suffixes and out and out.suffix.lower() not in self.suffixes:
+            raise InputError(f"--out must name a {' or '.join(self.suffixes)} file, not {out}")
         self.validate()
 
     def validate(self) -> None:

@@ -1,7 +1,6 @@
 """The records of the commands that lead from a folder of images to a classifier."""
 
 from pathlib import Path
-from typing import Any
 
 from dnc_ext.errors import InputError
 from dnc_ext.settings import (
@@ -97,11 +96,6 @@ class Supported(Labeled, Cached):
     def has_labels(self) -> bool:
         return bool(self.support or self.labels)
 
-    @property
-    def labeling(self) -> dict[str, Any]:
-        """The arguments of `load_images` for the labeled images."""
-        return self.given(Labeled, Bands)
-
 
 class Suggest(Supported):
     images: Path = argument("Any tree of images.")
@@ -146,6 +140,8 @@ class Check(Supported):
 
 
 class Predict(Supported):
+    suffixes = (".csv",)
+
     images: Path = argument("Any tree of images, or one image.")
     out: Path | None = flag(None, "The .csv file. Default: standard output.", metavar="FILE")
     reject: bool = flag(False, "Give no class to an image that resembles no labeled one.")
@@ -155,8 +151,6 @@ class Predict(Supported):
     def validate(self) -> None:
         if not self.has_labels:
             raise InputError("give the labels: class folders as --support, or a table as --labels")
-        if self.out and self.out.suffix.lower() != ".csv":
-            raise InputError(f"--out must name a .csv file, not {self.out}")
         if self.copy and not self.sort_into:
             raise InputError("--copy needs --sort-into")
 

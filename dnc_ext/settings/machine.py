@@ -1,6 +1,10 @@
 """The records of the commands about this machine."""
 
-from dnc_ext.settings import BATCH, DEFAULT_MODEL, OnDevice, Precise, Sized, flag
+from dnc_ext.settings import BATCH, DEFAULT_MODEL, JobSettings, OnDevice, Precise, Sized, flag
+
+
+class Info(JobSettings):
+    build: bool = flag(False, "Build what is missing now, not on first use.")
 
 
 class Tune(OnDevice, Precise, Sized):
