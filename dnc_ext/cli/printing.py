@@ -4,12 +4,12 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from dnc_ext.errors import DncError, first_line
 
@@ -49,13 +49,8 @@ def show_result(as_json: bool, result: Any, text: str | bytes) -> None:
 def accuracy_table(result: Mapping[str, Any], rows: Mapping[str, Scores]) -> str:
     """`rows`, and the result's gain if it has one."""
     episodes, gain = result["evaluation"], result.get("gain")
-    table = Table(
-        f"{episodes['ways']}-way accuracy, %",
-        box=box.SIMPLE_HEAD,
-        caption=f"95% intervals over images and {episodes['episodes']} episodes",
-    )
-    for shots in next(iter(rows.values())):
-        table.add_column(shots, justify="right")
+    caption = f"95% intervals over images and {episodes['episodes']} episodes"
+    table = _figures(f"{episodes['ways']}-way accuracy, %", next(iter(rows.values())), caption)
     for title, scores in {**rows, **({"Gain, paired": gain} if gain else {})}.items():
         sign = "+" if scores is gain else ""
         cells = (f"{s['mean']:{sign}.2f} ± {s['ci95_images']:.2f}" for s in scores.values())
@@ -66,14 +61,17 @@ def accuracy_table(result: Mapping[str, Any], rows: Mapping[str, Scores]) -> str
 def verification_table(files: Mapping[str, Mapping[str, Any]]) -> str:
     titles = "Size, MB", "ms an image", "Same class as predict", "Features' cosine"
     caption = f"In onnxruntime on this CPU, on {files['float32']['images']:,} images"
-    table = Table("File", box=box.SIMPLE_HEAD, caption=caption)
-    for title in titles:
-        table.add_column(title, justify="right")
+    table = _figures("File", titles, caption)
     for kind, found in files.items():
         same = "no classifier" if found["agreement"] is None else f"{found['agreement']:.1f}%"
         size, speed = f"{found['bytes'] / 1e6:.1f}", f"{found['milliseconds']:.2f}"
         table.add_row(kind, size, speed, same, f"{found['cosine']:.4f}")
     return rendered(table)
+
+
+def _figures(first: str, titles: Iterable[str], caption: str) -> Table:
+    columns = (Column(title, justify="right") for title in titles)
+    return Table(first, *columns, box=box.SIMPLE_HEAD, caption=caption)
 
 
 def rendered(table: Table) -> str:

@@ -17,6 +17,7 @@ from dnc_ext.data.decode.rendering import is_known
 from dnc_ext.data.decode.tiff import is_mask
 from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, first_line
+from dnc_ext.files import StrPath
 
 WINDOW_BYTES, WINDOW_SIDE, WINDOW_TILES = 2**26, 2048, 2**14
 CACHE_BYTES = 2**28  # GDAL would take a twentieth of the machine's memory
@@ -65,9 +66,6 @@ class Scene(Source):
         if dataset.count > 1 and dataset.colorinterp[-1].name == "alpha":
             self._alpha = is_mask(dataset.read(dataset.count, **self._reduced), georeferenced=True)
         self.overview = self._read(**self._reduced)
-
-    def labeling(self) -> str:
-        return "a scene has no class"
 
     def path(self, index: int) -> Path:
         return self._path
@@ -138,9 +136,6 @@ class Tiles(Source):
         self._boxes, self.blank = [boxes[cell] for cell in self.cells], len(boxes) - len(self.cells)
         self.names = [f"a tile of {scene.names[0]}"] * len(self.cells)
 
-    def labeling(self) -> str:
-        return "a scene has no class"
-
     def path(self, index: int) -> Path:
         return self._scene.path(0)
 
@@ -150,9 +145,12 @@ class Tiles(Source):
 
 
 @contextmanager
-def open_scene(path: Path) -> Iterator[Scene]:
-    """A failure to read, in the block too, becomes one line that names the file."""
-    rasterio = from_extra("rasterio", "geo", "a map")
+def open_scene(scene: StrPath | Scene) -> Iterator[Scene]:
+    """Unless it is open. A failure to read, in the block too, becomes one line that names it."""
+    if isinstance(scene, Scene):
+        yield scene
+        return
+    rasterio, path = from_extra("rasterio", "geo", "a map"), Path(scene).expanduser()
     if not path.is_file():
         raise InputError(f"there is no image file at {path}")
     with warnings.catch_warnings(), rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES):

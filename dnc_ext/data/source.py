@@ -1,6 +1,5 @@
 """Where a set's images come from, and reading many of them on several threads."""
 
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,14 +30,14 @@ MOST_NAMED = 1000  # past so many bad images the cause is a common one, and the 
 Result = TypeVar("Result")
 
 
-class Source(ABC):
+class Source:
     names: list[str]
     max_threads = 8
     full_scale = False  # whether `crop` needs a JPEG at its full scale
 
-    @abstractmethod
     def labeling(self) -> tuple[list[str], list[int]] | str:
         """The classes and each image's position among them, or why there are none."""
+        return "nothing gives them a class"
 
     def path(self, index: int) -> Path | None:
         """The image's file, if it has one."""

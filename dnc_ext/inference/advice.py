@@ -87,18 +87,8 @@ def next_steps(
     return steps
 
 
-def of_copies(count: int) -> list[str]:
-    return [f"Left out of the test: {counted(count, 'repeat')} of a labeled image."] * (count > 0)
-
-
-def of_overlap(count: int) -> list[str]:
-    return [f"Left out of the test: {counted(count, 'image')} labeled already."] * (count > 0)
-
-
-def of_trained(count: int) -> list[str]:
-    return [f"Left out of the test: {counted(count, 'image')} that trained the adapter."] * (
-        count > 0
-    )
+def left_out(count: int, noun: str, why: str) -> list[str]:
+    return [f"Left out of the test: {counted(count, noun)} {why}."] if count else []
 
 
 def _weak(classes: list[ClassRates]) -> list[ClassRates]:

@@ -167,13 +167,15 @@ def check_features(
     if len(classes) > MAX_CLASSES:
         raise InputError(f"{len(classes):,} classes are past the limit of {MAX_CLASSES:,}")
     distinct = _without_copies(support)
-    notes = advice.of_copies(len(support.names) - len(distinct.names))
+    notes = advice.left_out(
+        len(support.names) - len(distinct.names), "repeat", "of a labeled image"
+    )
     labels = _positions(distinct.classes, known)
     counts, logits = labels.bincount(minlength=len(classes)), _cross_validated(distinct, progress)
     suspects = _suspects(distinct, known, logits)
     if not (untrained := (test or distinct).fresh).any():
         raise InputError("these labels all trained the adapter; give others as --test")
-    notes += advice.of_trained(int((~untrained).sum()))
+    notes += advice.left_out(int((~untrained).sum()), "image", "that trained the adapter")
     if test is None:
         if not (testable := (counts[labels] > 1) & untrained).any():
             raise InputError("each class has one label, so none can be held out; label more")
@@ -186,7 +188,7 @@ def check_features(
             raise InputError(
                 "each image of the test is among the labeled ones; a test needs others"
             )
-        notes += advice.of_overlap(len(test.names) - len(fresh.names))
+        notes += advice.left_out(len(test.names) - len(fresh.names), "image", "labeled already")
         truth = _positions(fresh.classes, classes)
         guesses = _fitted(support).best(fresh.features)[1]
     cells = (truth * len(classes) + guesses).bincount(minlength=len(classes) ** 2)

@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from dnc_ext.inference.cover import Cover
 from dnc_ext.inference.embedded import describer, embed_sets
 from dnc_ext.inference.embedding import batch_size_for, join_features
 from dnc_ext.inference.familiarity import LIMIT
-from dnc_ext.inference.prediction import Classifier, fit_calibrated, support_classes
+from dnc_ext.inference.prediction import learn, support_classes
 from dnc_ext.models.calling import dtype_of
 from dnc_ext.progress import Progress, progress_bar
 
@@ -63,40 +62,31 @@ def map_scene(
     Example:
         >>> map_scene(model, load_images("labeled"), "scene.tif", "cover.tif", stride=32)
     """
-    if not isinstance(scene, Scene):
-        with open_scene(Path(scene).expanduser()) as opened:
-            options: dict[str, Any] = {
-                "tile": tile,
-                "stride": stride,
-                "bands": bands,
-                "reject": reject,
-            }
-            options |= {"size": size, "precision": precision, "progress": progress}
-            return map_scene(model, support, opened, out, **options)
-    if out is not None and Path(out).expanduser().resolve() == scene.path(0).resolve():
-        raise InputError(f"the map would replace its scene, {out}; choose another name")
-    classes, own = support_classes(support := as_image_set(support))
-    down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
-    spec = as_image(scene, bands).like(support, model).input_spec(model, size)
-    scene.read(0, spec)  # refuses other bands before the long work
-    _compare_ground(scene, across.side, support)
-    (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)
-    classifier = Classifier(classes, *fit_calibrated(known.features, own, progress))
-    labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
-    confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
-    with closing(_windows(model, scene, down, across, spec, precision, progress)) as windows:
-        for cells, features, structure in windows:
-            confidences[cells], labels[cells] = classifier.best(features)
-            strange[cells] = known.unfamiliar(features, structure, own) > LIMIT
-    if not (mapped := np.count_nonzero(labels >= 0)):
-        raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
-    if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:
-        fate = "so they get no class" if reject else "so doubt their classes; --reject gives none"
-        warn(f"{share:.0%} of the scene's tiles resemble no labeled image, {fate}")
-    labels[strange & reject] = -1
-    cover = Cover(classes, labels, confidences, down, across)
-    if out is not None:
-        write_atomically(Path(out).expanduser(), cover.geotiff(scene))
+    with open_scene(scene) as scene:
+        if out is not None and Path(out).expanduser().resolve() == scene.path(0).resolve():
+            raise InputError(f"the map would replace its scene, {out}; choose another name")
+        classes, own = support_classes(support := as_image_set(support))
+        down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
+        spec = as_image(scene, bands).like(support, model).input_spec(model, size)
+        scene.read(0, spec)  # refuses other bands before the long work
+        _compare_ground(scene, across.side, support)
+        (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)
+        classifier = learn(known, progress)
+        labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
+        confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
+        with closing(_windows(model, scene, down, across, spec, precision, progress)) as windows:
+            for cells, features, structure in windows:
+                confidences[cells], labels[cells] = classifier.best(features)
+                strange[cells] = known.unfamiliar(features, structure, own) > LIMIT
+        if not (mapped := np.count_nonzero(labels >= 0)):
+            raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
+        if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:
+            fate = "they get no class" if reject else "doubt their classes; --reject gives none"
+            warn(f"{share:.0%} of the scene's tiles resemble no labeled image, so {fate}")
+        labels[strange & reject] = -1
+        cover = Cover(classes, labels, confidences, down, across)
+        if out is not None:
+            write_atomically(Path(out).expanduser(), cover.geotiff(scene))
     return cover
 
 

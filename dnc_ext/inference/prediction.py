@@ -2,14 +2,13 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.errors import InputError, listed, warn
+from dnc_ext.errors import InputError, in_context, listed, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.classifiers import logistic_weights
 from dnc_ext.inference.embedded import Embedded, embed_sets
@@ -104,8 +103,7 @@ def predictions(
     support: Embedded, new: Embedded, *, reject: bool, progress: Progress = True
 ) -> Predictions:
     classes, labels = support_classes(support.images)
-    classifier = Classifier(classes, *fit_calibrated(support.features, labels, progress))
-    blank = support.structure == 0
+    classifier, blank = learn(support, progress), support.structure == 0
     if len(strays := (blank & torch.isin(labels, labels[~blank])).nonzero()[:, 0]):
         names = listed([support.images.names[row] for row in strays.tolist()])
         warn(f"{names} in the support are blank, so other blank frames will get their class")
@@ -117,21 +115,15 @@ def predictions(
     return Predictions(new.images.names, best, chances[:, 0], second, unfamiliar)
 
 
-def learn(
-    model: nn.Module, support: Images, *, progress: Progress = True, **options: Any
-) -> Classifier:
-    """The options are those of `embed_sets`."""
-    classes, labels = support_classes(support := as_image_set(support))
-    (found,) = embed_sets(model, support, progress=progress, **options)
-    return Classifier(classes, *fit_calibrated(found.features, labels, progress))
+def learn(support: Embedded, progress: Progress) -> Classifier:
+    classes, labels = support_classes(support.images)
+    return Classifier(classes, *fit_calibrated(support.features, labels, progress))
 
 
 def support_classes(support: ImageSet) -> tuple[list[str], Tensor]:
     """The classes that have an image, and each image's position among them."""
-    try:
+    with in_context("cannot use the support: "):
         present, labels = support.require_labels().unique(return_inverse=True)
-    except InputError as error:
-        raise InputError(f"cannot use the support: {error}") from None
     classes = [support.classes[label] for label in present.tolist()]
     if len(classes) < 2:
         raise InputError(f"the support needs two classes or more, but has only {classes}")

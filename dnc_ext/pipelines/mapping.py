@@ -14,7 +14,7 @@ from dnc_ext.settings.everyday import Map
 
 def run_mapping(job: Map) -> dict[str, Any]:
     outputs, support = Outputs(job), load_support(job.support, job)
-    with open_scene(job.scene.expanduser()) as scene:
+    with open_scene(job.scene) as scene:
         model = ready_model(job)
         logging.getLogger(__name__).info(
             f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"

@@ -12,11 +12,12 @@ from dnc_ext.adapt import merge
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
+from dnc_ext.inference.embedded import embed_sets
 from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.export.onnx_file import input_of, onnx_file
 from dnc_ext.inference.export.runtime import Verification, quantized, require_runtime, verified
 from dnc_ext.inference.export.timm_folder import timm_folder
-from dnc_ext.inference.prediction import learn
+from dnc_ext.inference.prediction import learn, support_classes
 from dnc_ext.progress import Progress, counting
 
 MOST_VERIFIED, MOST_CALIBRATED = 1000, 256
@@ -79,7 +80,8 @@ def converted(
     merged, classifier = merge(copy.deepcopy(models.unwrapped(model)).cpu().eval()), None
     spec = models.input_spec_of(model, size)
     if support is not None:
-        spec = (support := as_image_set(support)).input_spec(model, size)
+        support_classes(support := as_image_set(support))  # refuses it before the long work
+        spec = support.input_spec(model, size)
         if spec.scale == "image" and support.deep:
             warn(
                 "each deep image is stretched on its own for this model, which the export leaves "
@@ -93,7 +95,8 @@ def converted(
     if support is not None:
         if not as_onnx:
             timm_folder(merged, None)  # refuses before the long work
-        classifier = learn(model, support, size=size, progress=progress)
+        (known,) = embed_sets(model, support, size=size, progress=progress)
+        classifier = learn(known, progress)
     if not as_onnx:
         return partial(write_folder_atomically, path, timm_folder(merged, classifier)), {}
 

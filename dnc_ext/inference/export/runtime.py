@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -16,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dnc_ext.data.decode.raster import from_extra
 from dnc_ext.errors import DncError, first_line
 from dnc_ext.inference.export.onnx_file import serialized
 from dnc_ext.inference.prediction import Classifier
@@ -34,11 +34,7 @@ class Verification:
 
 def require_runtime() -> ModuleType:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        return import_module("onnxruntime")
-    except ImportError as error:
-        message = "--int8 and --verify need onnxruntime: pip install 'dnc_ext[int8]'"
-        raise DncError(message) from error
+    return from_extra("onnxruntime", "int8", "running onnxruntime for --int8 or --verify")
 
 
 def quantized(file: bytes, batches: Iterable[Tensor]) -> bytes:
