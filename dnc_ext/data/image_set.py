@@ -200,33 +200,6 @@ class ImageSet:
         """The same images, with the bands and the range of `spec` for every model."""
         return self.read_by(Reading.of(spec, self._reading.rgb))
 
-    def like(self, support: "ImageSet", model: nn.Module) -> "ImageSet":
-        """The same images, with the range that `model` takes `support` with, and its bands unless
-        they have their own.
-        """
-        spec, own = support.input_spec(model), self._reading
-        reading = Reading.of(spec, support._reading.rgb)
-        if own.bands and own.bands != support._reading.bands:
-            reading = replace(reading, bands=own.bands, rgb=own.rgb)
-        images = self.read_by(replace(reading, tile=None if self is support else support.tile))
-        if not spec.range and (own_range := images.input_spec(model).range):
-            warn_of_other_depth(own_range)
-        return images
-
-    def beside(self, images: "ImageSet", model: nn.Module) -> "ImageSet":
-        """A support, without the bands that it was given if they can only be meant for `images`:
-        those have another count, and it lacks them or has the ones that the model was adapted on.
-        """
-        bands, recorded = self._reading.bands, input_spec_of(model).bands
-        if isinstance(bands, tuple):
-            own = self._bands
-            if own != images._bands and (max(bands) > own or max(recorded or [own + 1]) <= own):
-                return self.read_by(replace(self._reading, bands=None, rgb=None))
-            if recorded and recorded != bands != self._reading.rgb:
-                theirs, ours = (",".join(map(str, each)) for each in (recorded, bands))
-                warn(f"the model was adapted on bands {theirs}; reading {ours} in their place")
-        return self
-
     @property
     def deep(self) -> bool:
         """Whether the images have more than 8 bits, whatever their scale."""
@@ -329,6 +302,38 @@ class ImageSet:
         blocks = self._source.blocks(self._indices, spec, self.note or remarks.note)
         yield from counting("Decoding", blocks, len(self), progress)
         remarks.warn(len(self))
+
+
+def alike(model: nn.Module, support: ImageSet, *others: ImageSet) -> list[ImageSet]:
+    """The sets with the range that `model` takes `support` with, and its bands unless they have
+    their own.
+
+    A flag gives its bands to every set. They are meant for the others alone if those have another
+    count, and the support lacks them or has the ones that the model was adapted on.
+    """
+    given, recorded, first = support._reading, input_spec_of(model).bands, support
+    flagged = [images for images in others if images._reading.bands == given.bands]
+    if flagged and isinstance(bands := given.bands, tuple):
+        count = support._bands
+        differ = any(images._bands != count for images in flagged)
+        if differ and (max(bands) > count or (recorded and max(recorded) <= count)):
+            first = support.read_by(replace(given, bands=None, rgb=None))
+        elif recorded and recorded != bands != given.rgb:
+            theirs, ours = (",".join(map(str, each)) for each in (recorded, bands))
+            warn(f"the model was adapted on bands {theirs}; reading {ours} in their place")
+    spec = first.input_spec(model)
+
+    def like_first(images: ImageSet) -> ImageSet:
+        reading = Reading.of(spec, first._reading.rgb)
+        own = given if images in flagged else images._reading
+        if own.bands and own.bands != first._reading.bands:
+            reading = replace(reading, bands=own.bands, rgb=own.rgb)
+        twin = images.read_by(replace(reading, tile=None if images is first else first.tile))
+        if not spec.range and (own_range := twin.input_spec(model).range):
+            warn_of_other_depth(own_range)
+        return twin
+
+    return [*map(like_first, (first, *others))]
 
 
 @contextmanager

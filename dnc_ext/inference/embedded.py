@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.data.image_set import naming_all
+from dnc_ext.data.image_set import alike, naming_all
 from dnc_ext.data.remarks import Facts
 from dnc_ext.errors import UnreadableImages
 from dnc_ext.files import StrPath
@@ -54,8 +54,7 @@ def embed_sets(
 
     With a folder as the `cache`, no file is decoded that this model has embedded before.
     """
-    first, *others = map(as_image_set, sets)
-    waiting = [first.like(first, model), *(images.like(first, model) for images in others)]
+    waiting = alike(model, *map(as_image_set, sets))
     run, done = describer(model, precision), list[Embedded]()
 
     def embedded(images: ImageSet) -> Embedded:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.image_set import alike
 from dnc_ext.data.reading import Numbers, Reading
 from dnc_ext.data.remarks import Remarks
 from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene, pixel_metres
@@ -67,7 +68,8 @@ def map_scene(
             raise InputError(f"the map would replace its scene, {out}; choose another name")
         classes, own = support_classes(support := as_image_set(support))
         down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
-        spec = as_image(scene, bands).like(support, model).input_spec(model, size)
+        support, image = alike(model, support, as_image(scene, bands))
+        spec = image.input_spec(model, size)
         scene.read(0, spec)  # refuses other bands before the long work
         _compare_ground(scene, across.side, support)
         (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)

@@ -38,7 +38,7 @@ def run_predicting(job: Predict) -> dict[str, Any]:
     )
     if job.sort_into and job.sort_into.resolve().is_relative_to(job.images.resolve()):
         warn(f"{job.sort_into} lies in {job.images}, so later commands will see each image twice")
-    known, new = sets = embedded(job, model, support.beside(images, model), images)
+    known, new = sets = embedded(job, model, support, images)
     found = predictions(known, new, reject=job.reject)
     if strange := int((found.unfamiliar > LIMIT).sum()):
         fate = "left without a class" if job.reject else "--reject leaves their class empty"

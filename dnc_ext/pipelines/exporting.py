@@ -9,14 +9,13 @@ from dnc_ext.inference.export import MOST_VERIFIED, converted, sample
 from dnc_ext.inference.prediction import support_classes
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import load_support, ready_model, result_of
-from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Export
 
 
 def run_exporting(job: Export) -> dict[str, Any]:
-    outputs, bands = Outputs(job), job.given(Bands)
+    outputs = Outputs(job)
     support = load_support(job.support, job) if job.support else None
-    verify = sample(load_images(job.verify, **bands), MOST_VERIFIED) if job.verify else None
+    verify = sample(load_images(job.verify), MOST_VERIFIED) if job.verify else None
     model, kind = ready_model(job), "onnx" if job.out.suffix.lower() == ".onnx" else "timm"
     if job.skip_bad:
         support = support and support.readable(support.input_spec(model))

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from dnc_ext.data.image_set import alike
 from dnc_ext.data.scene import OVERVIEW_SIDE, open_scene
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.mapping import as_image, map_scene
@@ -20,10 +21,9 @@ def run_mapping(job: Map) -> dict[str, Any]:
             f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"
         )
         options: dict[str, Any] = {"tile": job.tile, "stride": job.stride, "reject": job.reject}
-        given, support = support, support.beside(as_image(scene, None), model)
-        bands = None if support is given else job.bands or job.rgb
+        bands = job.bands or job.rgb
         cover = map_scene(model, support, scene, bands=bands, precision=job.precision, **options)
-        picture = as_image(scene, bands).like(support, model).read(0, OVERVIEW_SIDE)
+        picture = alike(model, support, as_image(scene, bands))[1].read(0, OVERVIEW_SIDE)
         contents = (
             cover.geotiff(scene),
             cover_png(cover, picture, scene.overview[1], scene.names[0]),

@@ -13,6 +13,7 @@ from dnc_ext.data import ImageSet, load_images, split_classes
 from dnc_ext.data.benchmarks import BENCHMARKS
 from dnc_ext.data.class_split import is_split, load_classes
 from dnc_ext.data.fine_grained import FINE_GRAINED
+from dnc_ext.data.image_set import alike
 from dnc_ext.errors import InputError, in_context, require_one_of
 from dnc_ext.fewshot import Head, Score, evaluate_head, load_head
 from dnc_ext.fewshot.episodes import large_classes
@@ -81,7 +82,7 @@ def load_subject(job: Episodic, adapter: Path | None = None) -> Subject:
     whole = Adapted(model=name, adapter=file, weights=job.weights, size=job.size, device=job.device)
     source = load_source(whole) if adapter else None
     model = ready_model(whole, copy.deepcopy(source))
-    images = images.like(images, model)
+    (images,) = alike(model, images)
     if job.skip_bad:
         images = images.readable(images.input_spec(model))
     if source is not None:

@@ -192,6 +192,7 @@ def test_bands_name_the_new_images_where_the_support_has_another_count(
         mapped = dnc("map", *call, "--out", tmp_path / f"cover{len(bands)}.tif").out
         (row,) = json.loads(dnc("predict", *call).out)["predictions"]
         found.append((json.loads(mapped)["shares"], row["class"], row["confidence"]))
+        assert json.loads(dnc("suggest", *call, "--count", 1).out)["suggestions"] == [path.name]
     assert found[0] == found[1]
     log = dnc("predict", tiles, "--support", tiles, "--adapter", adapter, "--bands", "1,2,3").log
     assert any("adapted on bands 7,6,5; reading 1,2,3" in line for line in log)

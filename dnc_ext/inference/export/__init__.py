@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dnc_ext import models
 from dnc_ext.adapt import merge
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.image_set import alike
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
 from dnc_ext.inference.embedded import embed_sets
@@ -79,8 +80,11 @@ def converted(
         require_runtime()
     merged, classifier = merge(copy.deepcopy(models.unwrapped(model)).cpu().eval()), None
     spec = models.input_spec_of(model, size)
+    verify = None if verify is None else sample(as_image_set(verify), MOST_VERIFIED)
     if support is not None:
         support_classes(support := as_image_set(support))  # refuses it before the long work
+        if verify is not None:
+            support, verify = alike(model, support, verify)
         spec = support.input_spec(model, size)
         if spec.scale == "image" and support.deep:
             warn(
@@ -89,8 +93,6 @@ def converted(
             )
     models.record_input_spec(merged, spec)
     if verify is not None:
-        verify = sample(as_image_set(verify), MOST_VERIFIED)
-        verify = verify if support is None else verify.like(support, model)
         features = embed(model, verify, size=size, progress=progress).cpu()
     if support is not None:
         if not as_onnx:
