@@ -16,7 +16,7 @@ from dnc_ext.errors import UnreadableImages
 from dnc_ext.files import StrPath
 from dnc_ext.inference.cache import model_digest, through_cache
 from dnc_ext.inference.embedding import join_features, require_finite, run_batches
-from dnc_ext.inference.familiarity import is_featureless, structure_of, unfamiliarity
+from dnc_ext.inference.familiarity import fit_unfamiliarity, is_featureless, structure_of
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.progress import Progress
 
@@ -26,10 +26,10 @@ class Embedded(NamedTuple):
     features: Tensor  # (N, d) on the CPU, all finite
     structure: Tensor  # (N,), as `structure_of` gives it
 
-    def unfamiliar(self, features: Tensor, structure: Tensor, labels: Tensor) -> Tensor:
-        """Other images' scores against these, which have the `labels`. Blanks and noise get 1."""
-        scores = unfamiliarity(features, self.features, labels)
-        return scores.masked_fill_(is_featureless(structure, self.structure), 1)
+    def unfamiliarity(self, labels: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Scores other images by their features and structure. Blanks and noise get 1."""
+        scores, own = fit_unfamiliarity(self.features, labels), self.structure
+        return lambda rows, structure: scores(rows).masked_fill_(is_featureless(structure, own), 1)
 
 
 def describer(model: nn.Module, precision: str) -> Callable[[Tensor], Tensor]:

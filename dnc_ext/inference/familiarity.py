@@ -1,5 +1,7 @@
 """How little an image resembles the labeled ones. docs/results.md has the measurements."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,9 +34,13 @@ def is_featureless(structure: Tensor, support: Tensor) -> Tensor:
     return torch.where(structure > 0, structure < least, support.all())
 
 
-@torch.autocast("cpu", enabled=False)
 def unfamiliarity(features: Tensor, support: Tensor, labels: Tensor) -> Tensor:
-    """(N,) from 0 to 1, by the cosine to the nearest class mean and to the nearest labeled images.
+    return fit_unfamiliarity(support, labels)(features)
+
+
+@torch.autocast("cpu", enabled=False)
+def fit_unfamiliarity(support: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Scores features from 0 to 1, by the cosine to the nearest class mean and labeled images.
 
     Means serve a few labels best, and neighbours a class of several looks. `LIMIT` is the distance
     that few labeled images have from the others, which makes it a conformal threshold.
@@ -58,6 +64,11 @@ def unfamiliarity(features: Tensor, support: Tensor, labels: Tensor) -> Tensor:
         to_means = (rows @ means.T).scatter_(1, own[:, None], rest[:, None])
         usual.append(distances(to_means, (rows @ known.T).scatter_(1, held[:, None], -1), own))
     limit = torch.cat(usual).quantile(KEPT).clamp(min=1e-4)
-    units = map(F.normalize, features.split(step))
-    found = torch.cat([distances(rows @ means.T, rows @ known.T) for rows in units])
-    return found / (found + limit)
+
+    @torch.autocast("cpu", enabled=False)
+    def scores(features: Tensor) -> Tensor:
+        units = map(F.normalize, features.split(step))
+        found = torch.cat([distances(rows @ means.T, rows @ known.T) for rows in units])
+        return found / (found + limit)
+
+    return scores

@@ -73,13 +73,13 @@ def map_scene(
         scene.read(0, spec)  # refuses other bands before the long work
         _compare_ground(scene, across.side, support)
         (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)
-        classifier = learn(known, progress)
+        classifier, unfamiliarity = learn(known, progress), known.unfamiliarity(own)
         labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
         confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
         with closing(_windows(model, scene, down, across, spec, precision, progress)) as windows:
             for cells, features, structure in windows:
                 confidences[cells], labels[cells] = classifier.best(features)
-                strange[cells] = known.unfamiliar(features, structure, own) > LIMIT
+                strange[cells] = unfamiliarity(features, structure) > LIMIT
         if not (mapped := np.count_nonzero(labels >= 0)):
             raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
         if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:

@@ -109,7 +109,7 @@ def predictions(
         warn(f"{names} in the support are blank, so other blank frames will get their class")
     chances, positions = classifier.best_two(new.features)
     best, second = ([classes[k] for k in column] for column in positions.T.tolist())
-    unfamiliar = support.unfamiliar(new.features, new.structure, labels)
+    unfamiliar = support.unfamiliarity(labels)(new.features, new.structure)
     for row in (unfamiliar > LIMIT).nonzero()[:, 0].tolist() if reject else ():
         best[row] = ""
     return Predictions(new.images.names, best, chances[:, 0], second, unfamiliar)
