@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import math
+import secrets
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -58,6 +59,7 @@ class ImageSet:
         self._reading = reading or Reading()
         self._stores: dict[Hashable, PixelStore] = {}
         self._ranges: dict[Hashable, tuple[Range, ...] | None] = {}
+        self._digests: dict[int, bytes] = {}  # shared with the set's parts
         self._whole: ImageSet | None = None  # of a subset, whose pictures are on the whole's scale
         self.pile: ImageSet | None = None  # of a table's images: their folder, which sets the range
         self.note: Note | None = None  # takes what decoding shows, in place of the warnings
@@ -171,7 +173,9 @@ class ImageSet:
 
     def _part(self, indices: list[int], labeled: bool = True) -> "ImageSet":
         labeled = labeled and self._labeled
-        return ImageSet(self._source, indices, labeled=labeled, reading=self._reading)
+        part = ImageSet(self._source, indices, labeled=labeled, reading=self._reading)
+        part._digests = self._digests
+        return part
 
     def _shuffled(self) -> list[int]:
         return np.random.RandomState(SPLIT_SEED).permutation(sorted(self._indices)).tolist()
@@ -184,6 +188,15 @@ class ImageSet:
             raise InputError(f"cannot read {error.filename}: {first_line(error)}") from error
         labels = None if self.labels is None else self.labels.tolist()
         return hashlib.sha256(json.dumps([self.names, labels, lengths]).encode()).hexdigest()[:16]
+
+    def file_digests(self, *, progress: Progress = False) -> list[bytes]:
+        """The SHA-256 of each of the `whole_files`. The set reads none twice."""
+        with progress_bar("Reading", len(self), progress) as advance:
+            for index, path in zip(self._indices, self.whole_files or (), strict=True):
+                if index not in self._digests:
+                    self._digests[index] = _file_digest(path)
+                advance()
+        return [self._digests[index] for index in self._indices]
 
     def input_spec(
         self, model: nn.Module, size: int | None = None, *, widen: bool = False
@@ -254,7 +267,7 @@ class ImageSet:
 
     def read_by(self, reading: Reading) -> "ImageSet":
         twin = copy.copy(self)  # which shares what is decoded
-        twin._reading, twin._whole = reading, None
+        twin._reading, twin._whole, twin._digests = reading, None, {}  # so that edits are noticed
         return twin
 
     def _spec(self, spec: InputSpec | int) -> InputSpec:
@@ -346,6 +359,14 @@ def naming_all(spec: InputSpec, *later: ImageSet) -> Iterator[None]:
         for images in later:
             causes |= images._source.named_faults(images._indices, spec)
         raise UnreadableImages(causes) from error.__cause__
+
+
+def _file_digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError:  # it equals no other, and the decoder will say why
+        return secrets.token_bytes()
 
 
 def _key(spec: InputSpec) -> Hashable:

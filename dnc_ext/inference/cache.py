@@ -6,9 +6,7 @@ It is no stored format: any change to this package starts new files, and the old
 
 import hashlib
 import json
-import secrets
 import sqlite3
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
@@ -25,7 +23,6 @@ from dnc_ext.errors import UnreadableImages, first_line, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import require_room
 from dnc_ext.models import InputSpec, unwrapped
-from dnc_ext.progress import Progress, progress_bar
 
 MAX_BYTES = 4 * 2**30  # of the other models' files; the longest unused go first
 ROWS = 1024  # written at a time
@@ -37,11 +34,13 @@ def through_cache(
     folder: StrPath,
     name: str,
     files: list[Path],
+    digests: list[bytes],
     compute: Callable[[list[int]], Generator[Tensor, None, None]],
-    progress: Progress,
 ) -> Tensor:
     """A row for each file. `compute` yields, in batches, those at the positions that it gets."""
-    wanted = _by_content(files, progress)
+    wanted = dict[bytes, list[int]]()  # by content: a copy costs nothing, and no edit is missed
+    for position, key in enumerate(digests):
+        wanted.setdefault(key, []).append(position)
     table = _Table(Path(folder).expanduser() / f"{name}.sqlite")
 
     def computed() -> Iterator[Row]:
@@ -121,21 +120,6 @@ def _naming_copies(files: list[Path], positions: dict[bytes, list[int]]) -> Iter
             if first in causes:
                 causes |= {copy: causes[first].replace(first, copy) for copy in copies}
         raise UnreadableImages(causes) from error.__cause__
-
-
-def _by_content(files: list[Path], progress: Progress) -> dict[bytes, list[int]]:
-    """Each digest's positions. So a copy costs nothing, and no edit goes unnoticed."""
-    positions = defaultdict(list)
-    with progress_bar("Reading", len(files), progress) as advance:
-        for position, path in enumerate(files):
-            try:
-                with path.open("rb") as file:
-                    key = hashlib.file_digest(file, "sha256").digest()
-            except OSError:  # the decoder will say why
-                key = secrets.token_bytes()
-            positions[key].append(position)
-            advance()
-    return dict(positions)
 
 
 def model_digest(model: nn.Module, spec: InputSpec, precision: str) -> str:

@@ -70,10 +70,8 @@ def embed_sets(
 
         if cache is not None and (files := images.whole_files):
             name, count = model_digest(model, spec, precision), len(Facts._fields)
-            rows, remarks = (
-                through_cache(cache, name, files, with_facts, progress),
-                images.remarks(spec),
-            )
+            digests, remarks = images.file_digests(progress=progress), images.remarks(spec)
+            rows = through_cache(cache, name, files, digests, with_facts)
             rows, shown = rows[:, :-count], rows[:, -count:]
             for image, own in zip(images.names, shown.numpy(), strict=True):
                 remarks.note(image, Facts(*own.tolist()))

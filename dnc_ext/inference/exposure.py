@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.data import ImageSet
-from dnc_ext.errors import failing_as, warn
+from dnc_ext.errors import warn
 from dnc_ext.models import info_of
 
 DIGITS, SIZE = 12, 32  # of a digest in hex; of an image that has no file
@@ -14,13 +14,10 @@ DIGITS, SIZE = 12, 32  # of a digest in hex; of an image that has no file
 
 def digests(images: ImageSet) -> list[str]:
     """By content, so that a renamed file keeps its own."""
-    files = images.whole_files
-    contents = (path.read_bytes() for path in files or ())
+    if images.whole_files:
+        return [each.hex()[:DIGITS] for each in images.file_digests()]
     pixels = (images.read(position, SIZE).tobytes() for position in range(len(images)))
-    with failing_as("cannot read an image", OSError):
-        return [
-            hashlib.sha256(each).hexdigest()[:DIGITS] for each in (contents if files else pixels)
-        ]
+    return [hashlib.sha256(each).hexdigest()[:DIGITS] for each in pixels]
 
 
 def has_trained(model: nn.Module, images: ImageSet) -> Tensor:

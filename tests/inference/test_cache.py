@@ -95,3 +95,11 @@ def test_warnings_about_images_outlast_their_decoding(embedded, folder):
         with pytest.warns(DncWarning, match="strip.png has one side over 8 times") as caught:
             assert embedded() == shown
         assert len(caught) == 2  # `embed` decodes, and warns too
+
+
+def test_an_edit_is_noticed_in_a_set_that_was_embedded_before(model, folder, tmp_path):
+    images, model.seen = load_images(folder), 0
+    (before,) = embed_sets(model, images, size=8, cache=tmp_path / "cache")
+    save(images.paths[0], noise(8, 8, 3, seed=9))
+    (after,) = embed_sets(model, images, size=8, cache=tmp_path / "cache")
+    assert (before.features != after.features).any(1).tolist() == [True] + [False] * 5

@@ -1,6 +1,9 @@
 """`dnc finetune`."""
 
+import hashlib
 import json
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -31,3 +34,18 @@ def test_any_method_without_an_adapter(dnc, support, weights, tmp_path, method):
 def test_an_adapter_keeps_its_method(dnc, data, adapter, tmp_path):
     flags = "--adapter", adapter, "--method", "full", "--out", tmp_path / "tuned.safetensors"
     assert "trains by the method atoms" in dnc("finetune", data, *flags).refusal
+
+
+def test_a_tuned_adapter_has_each_labeled_file_hashed_once(dnc, data, adapter, tmp_path):
+    def hashed(*arguments):
+        with patch("hashlib.file_digest", wraps=hashlib.file_digest) as spy:
+            assert dnc(*arguments).status == 0
+        files = [Path(call.args[0].name) for call in spy.call_args_list]
+        return sorted(file for file in files if file.is_relative_to(data))
+
+    first, second = (tmp_path / f"{number}.safetensors" for number in (1, 2))
+    still = "--steps", 1, "--learning-rate", 1e-12  # so that the new weights are kept
+    assert hashed("finetune", data, "--adapter", adapter, "--out", first, *still)
+    files = sorted(load_images(data).paths)
+    assert hashed("check", data, "--adapter", first) == files
+    assert hashed("finetune", data, "--adapter", first, "--out", second, *still) == files
