@@ -17,7 +17,14 @@ from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv.table import check_algorithm
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.planning import announce, with_preset
-from dnc_ext.pipelines.stages import check_size, joined, load_support, ready_backend, timed
+from dnc_ext.pipelines.stages import (
+    check_size,
+    joined,
+    load_support,
+    ready_backend,
+    timed,
+    trained_values,
+)
 from dnc_ext.recipes import conform, needs_source
 from dnc_ext.recipes.neighbors.advice import check_support
 from dnc_ext.recipes.neighbors.outside import Outside
@@ -126,8 +133,8 @@ def adapt(
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
         division = prepare(model, algorithm=algorithm, **job.given(Preparing))
-    added = added_values(model, spec)
-    division = replace(division, trainable=division.trainable + added, total=division.total + added)
+    total = division.total + added_values(model, spec)
+    division = replace(division, trainable=trained_values(model, spec), total=total)
     source_atoms = atoms_of(model)
     count = len(unlabeled) - len(skipped)
     kind = "well-spread" if max_images else "random"

@@ -6,10 +6,9 @@ from typing import Any
 
 from dnc_ext import distributed
 from dnc_ext.adapt import adapter_info, check_method, prepare, save_adapter
-from dnc_ext.adapt.bands import added_weight
 from dnc_ext.errors import InputError
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
-from dnc_ext.pipelines.stages import joined, load_support, ready_model, result_of
+from dnc_ext.pipelines.stages import joined, load_support, ready_model, result_of, trained_values
 from dnc_ext.recipes import finetune
 from dnc_ext.settings import Preparing, Stepping
 from dnc_ext.settings.everyday import Finetune
@@ -22,15 +21,13 @@ def run_finetuning(job: Finetune) -> dict[str, Any] | None:
     with joined(job.device) as device:
         images = load_support(job.labeled, job)
         model = ready_model(replace(job, device=str(device)))
+        spec = images.input_spec(model, widen=True)
         if job.skip_bad:
-            images = images.readable(images.input_spec(model, widen=True))
+            images = images.readable(spec)
         if not job.adapter:
             prepare(model, method, seed=job.seed)
-        trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        if (stem := added_weight(model)) is not None:  # whose visible bands stay
-            trainable -= stem[:, :3].numel()
         logging.getLogger(__name__).info(
-            f"Fine-tuning {trainable:,} values on {len(images):,} images of "
+            f"Fine-tuning {trained_values(model, spec):,} values on {len(images):,} images of "
             f"{len(images.classes)} classes, on {device}"
         )
         options = job.given(Stepping)

@@ -12,6 +12,7 @@ from torch import nn
 
 from dnc_ext import distributed, models
 from dnc_ext.adapt import adapter_info, load_adapter
+from dnc_ext.adapt.bands import added_values, added_weight
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.folder import is_left_out
 from dnc_ext.devices import choose_device
@@ -97,6 +98,14 @@ def check_size(model: nn.Module, size: int) -> None:
     shape = 1, models.input_spec_of(model).channels, size, size
     with torch.no_grad(), models.trying_size(size):
         models.features(model, torch.zeros(shape, device=models.device_of(model)))
+
+
+def trained_values(model: nn.Module, spec: models.InputSpec) -> int:
+    """Of a prepared model that is to take `spec`, whether or not its stem has those bands yet."""
+    count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if (stem := added_weight(model)) is not None:
+        count -= stem[:, :3].numel()  # its visible bands stay
+    return count + added_values(model, spec)
 
 
 def result_of(job: JobSettings, model: nn.Module, **resolved: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Deep and many-band images, from adaptation to both exports."""
 
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -86,6 +87,19 @@ def test_the_new_bands_train_and_the_visible_ones_stay(wide, weights):
     assert torch.equal(new[:, [3, 2, 1]], old)
     assert new[:, [0, 4, 5, 6]].abs().amax((0, 2, 3)).all()
     assert peek(wide, "adapter")[0]["format"] == 2  # which release 0.1 refuses
+
+
+def test_each_training_counts_the_added_weights_alike(dnc, tiles, wide, weights, tmp_path):
+    def count(command, name, *flags):
+        out = tmp_path / f"{name}.safetensors"
+        log = dnc(command, tiles, *flags, "--size", SIZE, "--steps", 1, "--out", out).log
+        return int(re.search(r"([\d,]+) values", "".join(log))[1].replace(",", ""))
+
+    flags = "--model", weights, "--bands", "all", "--rgb", "4,3,2"
+    plain = prepare(model := models.load_backbone(weights)).trainable
+    expected = plain + 4 * model.conv1[0].weight[:, 0].numel()
+    assert count("adapt", "a", *flags, "--recipe", "simclr") == expected
+    assert count("finetune", "b", *flags) == count("finetune", "c", "--adapter", wide) == expected
 
 
 def test_exports_take_raw_bands(dnc, tiles, wide, tmp_path):
