@@ -17,9 +17,11 @@ LIST_MARKS = " [](){}'\""
 def merged(names: Iterable[str], where: str) -> dict[str, str]:
     """Each name's class. Warns of `names` that may not be meant as classes of their own."""
     given, firsts = sorted(set(names)), dict[str, str]()
-    classes = {name: firsts.setdefault(_composed(name), name) for name in reversed(given)}
+    classes = {name: firsts.setdefault(composed(name), name) for name in reversed(given)}
+    twice = sorted({classes[name] for name in given if classes[name] != name})
+    remarks = [f"two Unicode forms of '{name}' in {where} count as one class" for name in twice]
     floats = {n: m[1] for n in given if (m := WHOLE_FLOAT.fullmatch(n)) and m[1] in classes}
-    remarks = [f"'{whole}' and '{n}' in {where} count as one class" for n, whole in floats.items()]
+    remarks += [f"'{whole}' and '{n}' in {where} count as one class" for n, whole in floats.items()]
     classes |= floats
     seen: dict[Hashable, str] = {}
     for name in (distinct := sorted(set(classes.values()))):
@@ -45,7 +47,8 @@ def lists_among(names: Iterable[str]) -> set[str]:
     return {name for name in parts if parts[name] and single >= set(map(_spelling, parts[name]))}
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
+    """In the Unicode form that keyboards give. macOS may name a folder in the other."""
     return unicodedata.normalize("NFC", name)
 
 

@@ -47,7 +47,7 @@ def split_classes(
     """
     root = Path(path).expanduser()
     if layout is None and not is_split(root):
-        entries = _class_folders(root)
+        entries = _entries(FolderSource(root))
         parts = _drawn(sorted({entry.label for entry in entries}), counts, seed)
         sources = (ListedSource(e for e in entries if e.label in classes) for classes in parts)
         return ClassSplit(*map(ImageSet, sources))
@@ -62,7 +62,8 @@ def is_split(root: Path) -> bool:
 
 def load_classes(root: Path, without: Collection[str]) -> ImageSet:
     """The class folders of `root`, but for those named."""
-    return ImageSet(ListedSource(e for e in _class_folders(root) if e.label not in without))
+    entries = _entries(FolderSource(root))
+    return ImageSet(ListedSource(e for e in entries if e.label not in without))
 
 
 class _Framed(ListedSource):
@@ -99,9 +100,8 @@ def _published(root: Path, layout: str) -> ClassSplit:
 
 
 def _prepared(root: Path) -> ClassSplit:
-    split = ClassSplit(
-        *(ImageSet(_Framed(_class_folders(root / part), part)) for part in ClassSplit._fields)
-    )
+    entries = {part: _entries(FolderSource(root / part)) for part in ClassSplit._fields}
+    split = ClassSplit(*(ImageSet(_Framed(own, part)) for part, own in entries.items()))
     classes = [name for images in split for name in images.classes]
     if len(set(classes)) < len(classes):
         raise InputError(
@@ -124,12 +124,6 @@ def _drawn(classes: list[str], counts: Sequence[int] | None, seed: int) -> list[
     return [{classes[i] for i in part} for part in np.split(order, np.cumsum(counts))[:3]]
 
 
-def _class_folders(root: Path) -> list[Entry]:
-    ImageSet(source := FolderSource(root)).require_labels()
-    return _entries(source)
-
-
 def _entries(source: FolderSource | ListedSource) -> list[Entry]:
-    """Both name an image CLASS/FILE."""
-    names = enumerate(source.names)
-    return [Entry(name, source.path(index), name.partition("/")[0]) for index, name in names]
+    labels = enumerate((images := ImageSet(source)).require_labels().tolist())
+    return [Entry(source.names[n], source.path(n), images.classes[k]) for n, k in labels]

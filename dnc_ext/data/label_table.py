@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, product
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dnc_ext.data.cells import from_cell
-from dnc_ext.data.class_names import lists_among, merged
+from dnc_ext.data.class_names import composed, lists_among, merged
 from dnc_ext.data.finder import Finder
 from dnc_ext.data.folder import FolderSource
 from dnc_ext.data.listing import Entry, ListedSource
@@ -80,7 +79,7 @@ def read_labels(
     if moved := [folder.names[index] for index in finder.moved]:
         warn(f"found {listed(moved)} by name alone, in other folders than {names} says")
     return ListedSource(
-        Entry(folder.names[index], folder.path(index), classes[row.label])
+        Entry(folder.names[index], folder.path(index), composed(classes[row.label]))
         for index, row in firsts.items()
     )
 
@@ -112,7 +111,7 @@ def _rows(table: Path, given: dict[str, str | None]) -> Iterator[Row]:
                     f"line {line} of {table} has a line break in its class; an image has one class"
                 )
             if label and _titles(row) != header:  # joined tables repeat it
-                yield Row(table, line, name, unicodedata.normalize("NFC", " ".join(label.split())))
+                yield Row(table, line, name, " ".join(label.split()))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"cannot read line {line} of {table}: {error}") from error
@@ -155,7 +154,7 @@ def _header(
 
 
 def _titles(row: Iterable[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", unicodedata.normalize("NFC", cell)).lower() for cell in row]
+    return [re.sub(r"[\W_]", "", composed(cell)).lower() for cell in row]
 
 
 def _columns(header: list[str], name: str, title: str | None) -> list[int]:

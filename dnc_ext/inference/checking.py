@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.class_names import composed
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference import advice
@@ -41,7 +42,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, images: ImageSet, features: Tensor, trained: Sequence[bool] = ()) -> "Sample":
-        classes = [images.classes[k] for k in images.require_labels().tolist()]
+        classes = [composed(images.classes[k]) for k in images.require_labels().tolist()]
         return cls(features, classes, images.names, trained)
 
     @property

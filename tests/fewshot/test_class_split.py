@@ -113,3 +113,12 @@ def test_a_prepared_folder_keeps_its_split_and_may_not_leak(tmp_path):
     save(tmp_path / "test/b/2.png")
     with pytest.raises(InputError, match="'b' is in more than one"):
         split_classes(tmp_path)
+
+
+def test_two_spellings_of_a_class_stay_in_one_part(tmp_path):
+    fill(tmp_path / "set", [f"{n}{end}/0.png" for n in range(6) for end in ("", ".0")])
+    (tmp_path / "set/original").unlink()
+    with pytest.warns(match="count as one class"):
+        split = split_classes(tmp_path / "set", (2, 2, 2))
+    assert sorted(name for images in split for name in images.classes) == list("012345")
+    assert [len(images) for images in split] == [4, 4, 4]

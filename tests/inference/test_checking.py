@@ -124,3 +124,15 @@ def test_the_verdict(confusion, opening, step):
     _, balanced = overall_rates(confusion)
     assert advice.verdict(rates, balanced).startswith(opening)
     assert step in " ".join(advice.next_steps(rates, confusion, balanced, 0, True))
+
+
+def test_a_test_may_name_a_class_in_the_other_unicode_form():
+    def images(name):
+        return [
+            (0.1 * torch.rand(3, 8, 8) + 0.9 * torch.eye(3)[k, :, None, None], label)
+            for k, label in enumerate([name, "tea"])
+            for _ in range(3)
+        ]
+
+    found = check(nn.AdaptiveAvgPool2d(1), images("cafe\u0301"), images("caf\u00e9"), size=8)
+    assert found.confusion == [[3, 0], [0, 3]]

@@ -156,8 +156,13 @@ def test_class_folders_in_two_spellings_are_one_class(tmp_path):
     for number, folder in enumerate(["café", "cafe\u0301", "1", "1.0"]):
         save(tmp_path / folder / f"{number}.png")
     images = load_images(tmp_path)
-    with pytest.warns(DncWarning, match="'1' and '1.0'"):
+    with pytest.warns(DncWarning, match="'1' and '1.0'"), pytest.warns(match="Unicode forms"):
         assert (images.classes, images.labels.bincount().tolist()) == (["1", "café"], [2, 2])
+
+
+def test_two_unicode_forms_in_a_table_are_one_class(read):
+    with pytest.warns(DncWarning, match="two Unicode forms of 'Rivière' .* one class"):
+        assert read(f"{CLEAN}a/twin.png,Rivie\u0300re\n")["a/twin.png"] == "Rivière"
 
 
 @pytest.mark.parametrize("target", ["unplugged/rust", "rust"])
