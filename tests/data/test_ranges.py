@@ -61,6 +61,17 @@ def test_nodata_is_black_and_changes_nothing_else(tmp_path, nodata, dtype, optio
     assert not found[..., 8:, :].any()
 
 
+@pytest.mark.parametrize("palette", [False, True])
+def test_nodata_of_8_bits_is_black_where_all_bands_have_it(tmp_path, palette):
+    colours = np.zeros((256, 3), np.uint8)
+    colours[254:] = (255, 40, 0), (255, 255, 255)
+    index = np.where(RAMP < 0.5, 254, 255).astype(np.uint8)
+    options = {"photometric": "palette", "colormap": 257 * colours.T.astype(np.uint16)}
+    image, options = (index, options) if palette else (colours[index], {"photometric": "rgb"})
+    found = seen(written(tmp_path, image, nodata=255, **options))[0].transpose(1, 2, 0)
+    np.testing.assert_allclose(255 * found, colours[index * (index == 254)], atol=0.01)
+
+
 @pytest.mark.parametrize(("dark", "bright"), [(400, 3200), (4000, 20000)])
 def test_dark_stays_dark(tmp_path, dark, bright):
     for index, level in enumerate([dark, bright] * 2):

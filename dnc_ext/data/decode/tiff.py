@@ -45,6 +45,7 @@ def read_tiff(file: BinaryIO, request: Request) -> Raster | None:
             if not (raster.premultiplied or is_cmyk):
                 require_mask(samples, raster.georeferenced)
             samples, raster.alpha = samples[..., :-1], samples[..., -1]
+        stored = samples
         if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
             samples = (page.colormap.T >> 8).astype(np.uint8).take(samples[..., 0], axis=0)
         elif page.bitspersample < 8:
@@ -52,6 +53,10 @@ def read_tiff(file: BinaryIO, request: Request) -> Raster | None:
         elif is_cmyk and samples.shape[2] == 4 and not request.as_bands:
             inks = Image.frombytes("CMYK", (width, height), stretched_bytes(samples).tobytes())
             samples = np.asarray(inks.convert("RGB"))
+        if raster.nodata is not None and samples.dtype == np.uint8:
+            # In 8 bits, one band alone often has that value, as a saturated one has 255.
+            gaps = (stored == raster.nodata).all(2, keepdims=True)
+            samples = np.where(gaps, np.uint8(255 if raster.inverted else 0), samples)
         raster.samples = samples
         return raster
 
