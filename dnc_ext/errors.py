@@ -27,9 +27,12 @@ class UnreadableImages(InputError):
 
     def __str__(self) -> str:
         first, *others = self.causes
-        also = f"; nor {len(others):,} more: {listed(others, 20)}" if others else ""
-        them = "them" if others else "it"
-        return f"{self.causes[first]}{also}; --skip-bad goes on without {them}"
+        if not others:
+            return f"{self.causes[first]}; --skip-bad goes on without it"
+        return (
+            f"{self.causes[first].rstrip('.')}. Also unreadable: {listed(others, 20)}. "
+            f"--skip-bad goes on without all {len(self.causes):,}"
+        )
 
 
 class BuildError(DncError, RuntimeError):

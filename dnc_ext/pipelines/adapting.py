@@ -90,7 +90,10 @@ def adapt_as_asked(
     teacher = Outside(job.teacher, job.teacher_size, images) if job.teacher else None
     announce(job, model, teacher, len(images))
     options.update(teacher=teacher, support=support, max_images=job.max_images)
-    return adapt(job, model, images, source, job.checkpoint, job.algorithm, **options)
+    done = adapt(job, model, images, source, job.checkpoint, job.algorithm, **options)
+    skipped = (path for part in (support, source) if part for path in part.skipped)
+    done.result["skipped"] = list(dict.fromkeys([*done.result["skipped"], *skipped]))
+    return done
 
 
 def adapt(

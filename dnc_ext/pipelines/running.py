@@ -65,7 +65,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         result["check"] = checks(labeled, source=before, adapted=after)
     result |= compared(source=scores[0], adapted=scores[1])
     result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
-    result["skipped"] = list(images.skipped)
+    result["skipped"] += images.skipped
     result["evaluation"] = {"classifier": job.classifier} | described(episodes)
     adapter_file, result_file, report_file = job.files
     with outputs.writing():

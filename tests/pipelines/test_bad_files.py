@@ -35,6 +35,8 @@ def test_one_error_names_them_all(messy, weights, monkeypatch, memory):
     with pytest.raises(UnreadableImages) as caught:
         embed(models.load_backbone(weights), load_images(messy), size=16)
     assert list(caught.value.causes) == [str(messy / name) for name in BAD]
+    others = "{}, {} and {}".format(*(messy / name for name in BAD[1:]))
+    assert str(caught.value).endswith(f"unreadable: {others}. --skip-bad goes on without all 4")
 
 
 @pytest.fixture
@@ -54,6 +56,12 @@ def test_skipping_gives_what_a_clean_folder_does(training, messy, data):
     result, clean = json.loads(ending.out), json.loads(training("adapt", data, "b").out)
     assert result["skipped"] == [str(messy / name) for name in BAD]
     assert (result["training"], result["images"]) == (clean["training"], clean["images"])
+
+
+def test_a_skipped_source_image_is_listed_too(training, messy, support):
+    flags = "--recipe", "startup", "--source", messy, "--skip-bad"
+    result = json.loads(training("adapt", support, "a", *flags).out)
+    assert result["skipped"] == [str(messy / name) for name in BAD]
 
 
 def test_run_names_the_bad_files_of_both_parts_or_skips_them(training, messy):
