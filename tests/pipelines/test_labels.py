@@ -81,11 +81,6 @@ def test_tables_as_people_save_them(read, text):
         ),
         ("file,class\n", "gives no image a class"),
         ("path,image,label\n", "columns 1 and 2 .* could both be the file"),
-        (CLEAN + "d.png,x\n", "line 5 .* 'd.png', which is no image"),
-        (CLEAN + "../labels.csv,x\n", "line 5 .* no image"),
-        (CLEAN + ",x\n", "line 5 .* no file"),
-        (CLEAN + "twin.png,x\n", "'a/twin.png' or 'b/twin.png'"),
-        (CLEAN + "c,7\n", "line 5 .* '7', but line 4 '07'"),
         (CLEAN.replace('"', ""), "line 2 .* more cells"),
         (CLEAN.replace('annual"', "annual"), "cannot read line 2"),
         (CLEAN.replace(", annual", "\nannual"), "line 2 .* line break"),
@@ -94,6 +89,21 @@ def test_tables_as_people_save_them(read, text):
 def test_what_is_wrong_or_ambiguous_is_named(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("d.png,x", "'d.png', which is no image"),
+        ("../labels.csv,x", "no image"),
+        (",x", "no file"),
+        ("twin.png,x", "'a/twin.png' or 'b/twin.png'"),
+        ("c,7", "'7', but line 4 '07'"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(read, row, cause):
+    with pytest.raises(InputError, match=f"line 5 .* {cause}"):
+        read(f"{CLEAN}{row}\n")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
