@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import chain
 from typing import Annotated, Any, NoReturn
 
@@ -81,7 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: log.warning(message)
+            once = cache(log.warning)  # Python forgets what it has shown whenever a filter changes
+            warnings.showwarning = lambda message, *_, **__: once(str(message))
             warnings.filterwarnings("ignore", "Image size", module="PIL")  # our limit is lower
             sys.exit(app(list(arguments) or ["--help"], "dnc", standalone_mode=False) or 0)
     except typer.TyperException as error:

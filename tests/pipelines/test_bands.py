@@ -208,7 +208,8 @@ def test_bands_name_the_new_images_where_the_support_has_another_count(
         found.append((json.loads(mapped)["shares"], row["class"], row["confidence"]))
         assert json.loads(dnc("suggest", *call, "--count", 1).out)["suggestions"] == [path.name]
     assert found[0] == found[1]
-    log = dnc("predict", tiles, "--support", tiles, "--adapter", adapter, "--bands", "1,2,3").log
-    assert any("adapted on bands 7,6,5; reading 1,2,3" in line for line in log)
+    call = tmp_path / "7.tif", "--support", tiles, "--adapter", adapter, "--bands", "1,2,3"
+    for ending in dnc("predict", *call), dnc("map", *call, "--out", tmp_path / "other.tif"):
+        assert sum("adapted on bands 7,6,5; reading 1,2,3" in line for line in ending.log) == 1
     with pytest.raises(InputError, match="would replace its scene"):
         map_scene(models.load_backbone(weights), load_images(tiles), path, path)
