@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dnc_ext.ops import native
+from dnc_ext.ops.conv.kernel import out_side
 
 # For each backend: the dtypes of maps, each with that of the channels' vectors.
 DTYPES = {
@@ -54,32 +55,23 @@ def frozen_norm(
     If two layers read the result, give one to each: the backward pass then adds their gradients
     as it reads them, which saves autograd a pass of its own.
     """
-    if not _has_kernel(x, norm, residual):
-        y = frozen_norm_reference(x, norm, residual, relu=relu, pool=pool)
-        return y, y
-    if pool and pool.fits(*x.shape[2:]) and residual is None and not x.requires_grad:
-        # Each channel's map is monotonic, so pooling can come first and needs no backward pass.
-        x, pool = _signed_pool(x, norm.weight.detach(), pool), None
-    y, twin = _FrozenNorm.apply(x, residual, *norm, relu)
+    if _has_kernel(x, norm, residual):
+        if pool and pool.fits(*x.shape[2:]) and residual is None and not x.requires_grad:
+            # Each channel's map is monotonic, so pooling can come first, with no backward pass.
+            x, pool = _signed_pool(x, norm.weight.detach(), pool), None
+        y, twin = _FrozenNorm.apply(x, residual, *norm, relu)
+    else:
+        y = twin = frozen_norm_reference(x, norm, residual, relu)
     if pool:
         y = twin = F.max_pool2d(y, *pool)
     return y, twin
 
 
-def frozen_norm_reference(
-    x: Tensor,
-    norm: Norm,
-    residual: Tensor | None = None,
-    *,
-    relu: bool = False,
-    pool: Window | None = None,
-) -> Tensor:
+def frozen_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:
     y = F.batch_norm(x, norm.mean, norm.variance, norm.weight, norm.bias, eps=norm.eps)
     if residual is not None:
         y = y + residual
-    if relu:
-        y = y.relu()
-    return F.max_pool2d(y, *pool) if pool else y
+    return y.relu() if relu else y
 
 
 @torch.library.custom_op("dnc_ext::signed_pool", mutates_args=())
@@ -92,7 +84,7 @@ def _signed_pool(x: Tensor, weight: Tensor, window: Sequence[int]) -> Tensor:
 
 @_signed_pool.register_fake
 def _empty_pooled(x: Tensor, weight: Tensor, window: Sequence[int]) -> Tensor:
-    return empty_map(x, (*x.shape[:2], *(pooled_side(n, Window(*window)) for n in x.shape[2:])))
+    return empty_map(x, (*x.shape[:2], *(out_side(n, *window) for n in x.shape[2:])))
 
 
 @torch.library.custom_op("dnc_ext::frozen_norm", mutates_args=())
@@ -187,10 +179,6 @@ def _has_kernel(x: Tensor, norm: Norm, residual: Tensor | None) -> bool:
 
 def _alike(other: object, x: Tensor) -> bool:
     return isinstance(other, Tensor) and (other.shape, other.dtype) == (x.shape, x.dtype)
-
-
-def pooled_side(side: int, window: Window) -> int:
-    return (side + 2 * window.padding - window.kernel_size) // window.stride + 1
 
 
 def rows(x: Tensor | None) -> Tensor | None:

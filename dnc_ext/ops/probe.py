@@ -1,6 +1,7 @@
 """Training many linear probes by SGD, all in one launch. csrc/probe.h has the idea."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -28,41 +29,30 @@ def train_probes(rows: Tensor, labels: Tensor, weights: Tensor, order: Tensor, s
     """
     if not native.available(rows.device):
         return train_probes_reference(rows, labels, weights, order, sgd)
-    gram, initial_logits = rows @ rows.mT, rows @ weights.mT
-    dual, scale = _kernel(gram, initial_logits, labels, order, **asdict(sgd))
-    return (scale * weights).baddbmm_(dual.mT, rows)
+    batch, *rates = astuple(sgd)
+    return _kernel(rows, labels, weights, order, batch, rates)
 
 
 @torch.library.custom_op("dnc_ext::train_probes", mutates_args=())
 def _kernel(
-    gram: Tensor,  # (episodes, n, n)
-    initial_logits: Tensor,  # (episodes, n, ways)
-    labels: Tensor,
-    order: Tensor,
-    batch: int,
-    rate: float,
-    momentum: float,
-    dampening: float,
-    decay: float,
-) -> tuple[Tensor, Tensor]:
-    dual, scale = _empty_results(gram, initial_logits)
+    rows: Tensor, labels: Tensor, weights: Tensor, order: Tensor, batch: int, rates: Sequence[float]
+) -> Tensor:
+    dual, scale = rows.new_empty(*rows.shape[:2], weights.shape[1]), rows.new_empty(len(rows), 1, 1)
     native.launch(
         "train_probes",
-        gram=gram.contiguous(),
-        initial_logits=initial_logits.contiguous(),
+        gram=(rows @ rows.mT).contiguous(),
+        initial_logits=(rows @ weights.mT).contiguous(),
         labels=labels.contiguous(),
         order=order.contiguous(),
         dual=dual,
         scale=scale,
-        velocity=torch.empty_like(dual) if native.backend(gram.device) == "cuda" else None,
-        **asdict(Sgd(batch, rate, momentum, dampening, decay)),
+        velocity=torch.empty_like(dual) if native.backend(rows.device) == "cuda" else None,
+        **asdict(Sgd(batch, *rates)),
     )
-    return dual, scale
+    return (scale * weights).baddbmm_(dual.mT, rows)
 
 
-@_kernel.register_fake
-def _empty_results(gram: Tensor, initial_logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return gram.new_empty(initial_logits.shape), gram.new_empty(gram.shape[0], 1, 1)
+_kernel.register_fake(lambda rows, labels, weights, *rest: torch.empty_like(weights))
 
 
 def train_probes_reference(

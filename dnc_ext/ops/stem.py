@@ -1,13 +1,14 @@
 """A frozen stem's convolution and pooling in one CPU kernel, which never stores the large map."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dnc_ext.ops import native
-from dnc_ext.ops.norm import Window, empty_map, pooled_side, rows
+from dnc_ext.ops.conv.kernel import out_side
+from dnc_ext.ops.norm import Window, empty_map, rows
 from dnc_ext.ops.packed.form import PRODUCTS
 from dnc_ext.ops.registration import operator
 
@@ -31,45 +32,30 @@ def can_pool_stem(x: Tensor, kernel: Tensor, weight: Tensor, padding: Pair, wind
     )
 
 
-def pooled_stem(
-    x: Tensor,  # (N, c, H, W)
-    kernel: Tensor,  # (n, c, kh, kw)
-    weight: Tensor,  # (n,): max-pools a channel where this is at least 0, and else min-pools it
-    stride: Pair,
-    padding: Pair,
-    window: Window,
-    precision: str = "float32",  # of the products: one of PRODUCTS
-) -> Tensor:
-    tensors = x.detach(), kernel.detach(), weight.detach()
-    return _pooled_stem(*tensors, PRODUCTS.index(precision), stride, padding, window)
-
-
-def _empty_output(
-    x: Tensor, kernel: Tensor, weight: Tensor, product: int, *options: Sequence[int]
-) -> Tensor:
-    stride, padding, window = options
-    sides = (pooled_side(n, Window(*window)) for n in _conv_size(x, kernel, stride, padding))
+def _empty_output(x: Tensor, kernel: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    stride, padding, window = options[:3]
+    sides = (out_side(n, *window) for n in _conv_size(x, kernel, stride, padding))
     return empty_map(x, (len(x), len(kernel), *sides))
 
 
 @operator("pooled_stem", _empty_output)
-def _pooled_stem(
-    x: Tensor,
-    kernel: Tensor,
-    weight: Tensor,
-    product: int,
+def pooled_stem(
+    x: Tensor,  # (N, c, H, W)
+    kernel: Tensor,  # (n, c, kh, kw)
+    weight: Tensor,  # (n,): max-pools a channel where this is at least 0, and else min-pools it
     stride: Sequence[int],
     padding: Sequence[int],
     window: Sequence[int],
+    precision: str = "float32",  # of the products: one of PRODUCTS
 ) -> Tensor:
-    y = _empty_output(x, kernel, weight, product, stride, padding, window)
+    y = _empty_output(x, kernel, weight, stride, padding, window)
     native.launch(
         "pooled_stem",
         x=rows(x),
         filters=kernel.permute(2, 3, 1, 0).contiguous(),
         weight=weight,
         y=rows(y),
-        product=product,
+        product=PRODUCTS.index(precision),
         stride=stride,
         padding=padding,
         conv_size=_conv_size(x, kernel, stride, padding),
@@ -79,11 +65,4 @@ def _pooled_stem(
 
 
 def _conv_size(x: Tensor, kernel: Tensor, *options: Sequence[int]) -> list[int]:
-    return list(map(pooled_side, x.shape[2:], map(Window, kernel.shape[2:], *options)))
-
-
-def pooled_stem_reference(
-    x: Tensor, kernel: Tensor, weight: Tensor, stride: Pair, padding: Pair, window: Window
-) -> Tensor:
-    sign = torch.where(weight < 0, -1, 1)[:, None, None]
-    return sign * F.max_pool2d(sign * F.conv2d(x, kernel, None, stride, padding), *window)
+    return list(map(out_side, x.shape[2:], kernel.shape[2:], *options))

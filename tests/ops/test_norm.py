@@ -1,11 +1,12 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from dnc_ext.ops import native
 from dnc_ext.ops.norm import Norm, Window, frozen_norm, frozen_norm_reference
-from dnc_ext.ops.stem import can_pool_stem, pooled_stem, pooled_stem_reference
+from dnc_ext.ops.stem import can_pool_stem, pooled_stem
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -26,11 +27,21 @@ def widened(value):
     return value.detach().cpu().double().requires_grad_(value.requires_grad)
 
 
+def pooled_norm_reference(x, norm, residual=None, relu=False, pool=None):
+    y = frozen_norm_reference(x, norm, residual, relu)
+    return F.max_pool2d(y, *pool) if pool else y
+
+
+def pooled_stem_reference(x, kernel, weight, stride, padding, window):
+    sign = torch.where(weight < 0, -1, 1)[:, None, None]
+    return sign * F.max_pool2d(sign * F.conv2d(x, kernel, None, stride, padding), *window)
+
+
 def check(x, norm, residual, **options):
     """Values and gradients against float64, with a different gradient for each twin."""
     y, twin = frozen_norm(x, norm, residual, **options)
     wide = widened(x), Norm(*map(widened, norm)), widened(residual)
-    expected = frozen_norm_reference(*wide, **options)
+    expected = pooled_norm_reference(*wide, **options)
     grads = [torch.randn(y.shape).to(y) for _ in range(2)]
 
     def leaves(x, norm, residual):
@@ -97,7 +108,7 @@ def test_nan_is_kept(device, pool):
     x, norm = random_map((1, 4, 6, 6), device).detach(), random_norm(4, device)
     x[0, 1, 2, 3] = torch.nan
     y, _ = frozen_norm(x, norm, relu=True, pool=pool)
-    assert torch.equal(y.isnan(), frozen_norm_reference(x, norm, relu=True, pool=pool).isnan())
+    assert torch.equal(y.isnan(), pooled_norm_reference(x, norm, relu=True, pool=pool).isnan())
 
 
 def test_gradcheck_and_double_backward():

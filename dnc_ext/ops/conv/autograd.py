@@ -57,8 +57,6 @@ def forward_op(
     forward_kernel: str,
     backward_kernel: str,
 ) -> Tensor:
-    if x.numel() == 0:
-        return _empty_output(x, atoms, coefficients, bias, geometry)
     shape = shape_of(x, atoms, coefficients, geometry)
     tensors = _pixels(x), atoms.contiguous(), coefficients.contiguous()
     bias = None if bias is None else bias.contiguous()
@@ -78,9 +76,6 @@ def backward_op(
     need_atoms: bool,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of the atoms. An op cannot return None: an unneeded one is empty."""
-    if x.numel() == 0:
-        grad_x, grad_atoms = _empty_gradients(grad_y, x, atoms, need_x, need_atoms)
-        return grad_x, grad_atoms.zero_()
     shape = shape_of(x, atoms, coefficients, geometry)
     tensors = _pixels(grad_y), _pixels(x), atoms.contiguous(), coefficients.contiguous()
     kernel = find_kernel(kernel_name, shape, x.device)

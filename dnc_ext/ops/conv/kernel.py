@@ -12,6 +12,11 @@ Gradients = tuple[Tensor | None, Tensor | None]  # of x and of the atoms; None i
 Costs = tuple[float, float]  # the time of each pass, as a share of the composed kernel's
 
 
+def out_side(side: int, kernel: int, stride: int, padding: int, dilation: int = 1) -> int:
+    """Of a convolution's or a pooling's result."""
+    return (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
 class ConvShape(NamedTuple):
     """One call's sizes and options. Padding is zeros, equal on both sides."""
 
@@ -29,12 +34,8 @@ class ConvShape(NamedTuple):
 
     @property
     def out_size(self) -> Pair:
-        height, width = (
-            (self.size[i] + 2 * self.padding[i] - self.dilation[i] * (self.kernel_size[i] - 1) - 1)
-            // self.stride[i]
-            + 1
-            for i in (0, 1)
-        )
+        options = self.kernel_size, self.stride, self.padding, self.dilation
+        height, width = map(out_side, self.size, *options)
         return height, width
 
     @property
@@ -75,9 +76,9 @@ class Backward(NamedTuple):
 class Kernel:
     """One way to compute the convolution: a row of the kernel table.
 
-    x, y and their gradients are contiguous (batch, height, width, channels), in `shape.dtype`,
-    and never empty. atoms (m, kh, kw), coefficients (n, c/groups, m), bias (n,) and the atoms'
-    gradient are contiguous float32, or float64 if x is.
+    x, y and their gradients are contiguous (batch, height, width, channels), in `shape.dtype`.
+    atoms (m, kh, kw), coefficients (n, c/groups, m), bias (n,) and the atoms' gradient are
+    contiguous float32, or float64 if x is.
     """
 
     name: str

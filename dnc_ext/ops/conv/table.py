@@ -60,7 +60,7 @@ def choose(shape: ConvShape, device: torch.device) -> Plan:
 
 
 def find_kernel(name: str, shape: ConvShape, device: torch.device) -> Kernel:
-    if name == "composed":
+    if name == "composed" or 0 in (shape.batch, *shape.size):  # ours take no empty map
         return composed.KERNEL
     backend = native.backend(device)
     native.library(backend)  # raises with the remedy
