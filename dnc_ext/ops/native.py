@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dnc_ext.errors import BuildError, InputError, first_line, warn
 from dnc_ext.ops import build
-from dnc_ext.ops.build import targets
+from dnc_ext.ops.build import sources, targets
 
 Argument = Tensor | int | float | Sequence[int] | None
 
@@ -39,9 +39,8 @@ def backend(device: torch.device) -> str:
 def prebuilt_path(name: str) -> Path:
     """Where CMake installs library `name` for these sources and this Python."""
     stem = f"cpu_{targets.cpu_isa()}" if name == "cpu" else name
-    return (
-        build.PREBUILT / f"{stem}-{build.source_digest()}{sysconfig.get_config_var('EXT_SUFFIX')}"
-    )
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    return sources.PREBUILT / f"{stem}-{sources.source_digest()}{suffix}"
 
 
 def target(name: str) -> build.Target:

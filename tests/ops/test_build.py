@@ -21,6 +21,7 @@ from dnc_ext import AtomConv2d
 from dnc_ext.errors import BuildError, DncWarning
 from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets, tools
+from dnc_ext.ops.build.sources import source_digest
 from dnc_ext.ops.status import status
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +32,7 @@ def cache(monkeypatch, tmp_path):
     """An empty cache, in a process that has loaded nothing."""
     folder = tmp_path / "a cache $x"
     monkeypatch.setenv("DNC_EXT_CACHE", str(folder))
-    monkeypatch.setattr(build, "PREBUILT", tmp_path / "prebuilt")
+    monkeypatch.setattr(build.sources, "PREBUILT", tmp_path / "prebuilt")
     monkeypatch.setattr(native, "found", native.Found())
     return folder
 
@@ -181,13 +182,13 @@ def test_the_processors_flags_choose_the_library(monkeypatch, capability, vnni, 
 
 def test_a_damaged_library_is_named(fake_compiler):
     fake_compiler()
-    with pytest.raises(BuildError, match=r"cannot load .*Delete it"):
+    with pytest.raises(BuildError, match=r"cannot load .*delete it"):
         native.library("cpu")
 
 
 def test_an_unusable_cache_names_its_variable(cache):
     cache.touch()
-    with pytest.raises(BuildError, match="Set DNC_EXT_CACHE"):
+    with pytest.raises(BuildError, match="set DNC_EXT_CACHE"):
         native.library("cpu")
 
 
@@ -215,7 +216,7 @@ def test_only_what_a_change_reaches_is_compiled_again(fake_compiler, tmp_path):
 
     def compiled(folder, *flags):
         calls.write_text("")
-        sources, compiler = tuple(sorted(folder.glob("*.cpp"))), build.host_compiler()
+        sources, compiler = tuple(sorted(folder.glob("*.cpp"))), tools.host_compiler()
         build.build(build.Target("pair", sources, (*compiler, *flags), compiler, (folder,)))
         return sorted(re.findall(r"(\w+)\.cpp|-shared", calls.read_text()))  # "" is the link
 
@@ -279,7 +280,7 @@ def test_a_wheel_with_a_cmake_library_runs_without_a_compiler(tmp_path):
     run(sys.executable, "-c", code, cwd=source, CXX="false", CC="false")
     (wheel,) = tmp_path.glob("*-none-any.whl")
     zipfile.ZipFile(wheel).extractall(site)
-    assert build.source_digest(site / "dnc_ext/csrc") == build.source_digest()
+    assert source_digest(site / "dnc_ext/csrc") == source_digest()
 
     import cmake
 

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -39,9 +40,10 @@ def store(device, shape, batches, **fields):
     return path
 
 
-def tune(device, *sabotage, shapes=(TINY,), **options):
+def tune(device, *sabotage, shapes=(TINY,), seconds=tuning.SHAPE_SECONDS, **options):
     trial = [sys.executable, "-m", "tests.simulator.trial", *sabotage]
-    return tuning.tune(shapes, device, trial=trial, **options)
+    with patch.multiple(tuning, TRIAL=trial, SHAPE_SECONDS=seconds):
+        return tuning.tune(shapes, device, **options)
 
 
 def test_nothing_unmeasured_runs(hopper, monkeypatch):
@@ -174,13 +176,7 @@ def test_a_kernel_that_dies_takes_only_its_process(hopper, sabotage, fault):
     store(hopper, depthwise, {1: {"depthwise": (0.5, 0.5)}})
     limit = 2 if sabotage == "hang" else 30
     with pytest.warns(DncWarning, match=f"the depthwise kernel is disabled.*: it {fault}"):
-        tune(
-            hopper,
-            "conv_depthwise",
-            sabotage,
-            shapes=[depthwise],
-            seconds=limit,
-        )
+        tune(hopper, "conv_depthwise", sabotage, shapes=[depthwise], seconds=limit)
     assert choose(depthwise, hopper) == COMPOSED
     with warnings.catch_warnings(action="error"):  # no training tries it again
         tune(hopper, "conv_depthwise", sabotage, shapes=[depthwise], again=False)

@@ -19,7 +19,7 @@ CARDS = {
 
 
 def target():
-    compiler = build.host_compiler()
+    compiler = build.tools.host_compiler()
     flags = ("-x", "c++", "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden")
     checks = ("-fno-strict-aliasing", "-fsanitize=alignment")
     return build.Target(

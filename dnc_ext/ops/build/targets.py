@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 
 from dnc_ext.errors import BuildError
-from dnc_ext.ops.build import tools
-from dnc_ext.ops.build.library import Target
+from dnc_ext.ops.build import Target, tools
 from dnc_ext.ops.build.sources import CSRC
 
 WITHOUT_THREADS = "-fopenmp-simd"  # keeps the vector loops, and needs no runtime

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from dnc_ext.errors import BuildError
+from dnc_ext.errors import BuildError, failing_as
 
 _GET_NVCC = "Run pip install 'dnc_ext[cuda]'"
 _NEWER_NVCC = f"{_GET_NVCC} and unset CUDA_HOME, or set CUDA_HOME to a newer toolkit"
@@ -82,7 +82,5 @@ def first_error(output: str) -> str:
 
 
 def _ask(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
-    try:
+    with failing_as(f"cannot run {command[0]}", OSError, kind=BuildError):
         return subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise BuildError(f"cannot run {command[0]}: {error.strerror}.") from error

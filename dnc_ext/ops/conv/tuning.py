@@ -5,7 +5,7 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -41,18 +41,11 @@ def unmeasured(shapes: Iterable[ConvShape], device: torch.device) -> list[ConvSh
     return list(dict.fromkeys(shape for its in sound for shape in its if not known.covers(shape)))
 
 
-def tune(
-    shapes: Iterable[ConvShape],
-    device: torch.device,
-    *,
-    again: bool = True,
-    trial: Sequence[str] = TRIAL,
-    seconds: float = SHAPE_SECONDS,
-) -> Timings:
+def tune(shapes: Iterable[ConvShape], device: torch.device, *, again: bool = True) -> Timings:
     """Checks and times each kernel on these shapes, and adds the results to this machine's cache.
 
     A kernel that crashes, hangs or is wrong is disabled, with a warning. Without `again`, only
-    unmeasured shapes are timed. `trial` is the child's command, and `seconds` its limit per shape.
+    unmeasured shapes are timed.
     """
     gpu = card.card_of(device)
     path = timings.tuned_path(gpu)
@@ -72,23 +65,16 @@ def tune(
                 warn(f"the {name} kernel is not timed: {failures[0]}")
             elif again or name not in tuned.disabled:
                 log.info("Timing the %s kernel on %d layers and batches", name, len(its))
-                _measure(name, its, device, tuned, trial, seconds)
+                _measure(name, its, device, tuned)
                 timings.write(path, tuned)
         timings.forget()
     return tuned
 
 
-def _measure(
-    name: str,
-    shapes: list[ConvShape],
-    device: torch.device,
-    tuned: Timings,
-    trial: Sequence[str],
-    seconds: float,
-) -> None:
+def _measure(name: str, shapes: list[ConvShape], device: torch.device, tuned: Timings) -> None:
     listed = [[card.precision(shape.dtype), *shape[:-1]] for shape in shapes]
-    request = {"kernel": name, "device": str(device), "shapes": listed, "seconds": seconds}
-    answers, fault = _ask(trial, request, START_SECONDS + seconds * len(shapes))
+    request = {"kernel": name, "device": str(device), "shapes": listed, "seconds": SHAPE_SECONDS}
+    answers, fault = _ask(request, START_SECONDS + SHAPE_SECONDS * len(shapes))
     if "wrong" in answers:
         answers, fault = answers[:-1], "gave a wrong result"
     if fault:
@@ -106,14 +92,14 @@ def _measure(
             warn(f"too little free GPU memory to time {what}")
 
 
-def _ask(trial: Sequence[str], request: object, limit: float) -> tuple[list, str | None]:
+def _ask(request: object, limit: float) -> tuple[list, str | None]:
     """The child's answers so far, and how it ended if that was badly."""
     # The child must import this very package, even if it is not an installed one.
     paths = [str(Path(dnc_ext.__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     try:
         child = subprocess.run(
-            trial,
+            TRIAL,
             input=json.dumps(request),
             env=environment,
             capture_output=True,
