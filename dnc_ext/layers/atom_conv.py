@@ -14,16 +14,8 @@ from dnc_ext.ops.conv.kernel import Plan
 from dnc_ext.ops.conv.table import check_algorithm
 from dnc_ext.ops.private_torch import has_hooks
 
-_OPTIONS = (
-    "in_channels",
-    "out_channels",
-    "kernel_size",
-    "stride",
-    "padding",
-    "dilation",
-    "groups",
-    "padding_mode",
-)
+_KEYWORDS = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+_OPTIONS = ("in_channels", "out_channels", *_KEYWORDS)
 
 
 class AtomConv2d(nn.Module):
@@ -143,7 +135,7 @@ class AtomConv2d(nn.Module):
             name in vars(conv) or getattr(type(conv), name) is not getattr(nn.Conv2d, name)
             for name in ("forward", "_conv_forward")
         )
-        if overrides and not _is_timm_same(conv):
+        if overrides and not is_timms(conv, "Conv2dSame"):
             return f"{type(conv).__name__} has its own forward"
         return None
 
@@ -165,7 +157,7 @@ class AtomConv2d(nn.Module):
             raise InputError(f"cannot convert this convolution: {reason}")
         if (atoms is None) != (coefficients is None):
             raise InputError("give both atoms and coefficients, or neither")
-        kind = AtomConv2dSame if _is_timm_same(conv) else AtomConv2d
+        kind = AtomConv2dSame if is_timms(conv, "Conv2dSame") else AtomConv2d
         options = {name: getattr(conv, name) for name in _OPTIONS}
         m = num_atoms if atoms is None else len(atoms)
         layer = kind(**options, bias=False, device="meta", num_atoms=m, algorithm=algorithm)
@@ -193,7 +185,7 @@ class AtomConv2d(nn.Module):
 
     def extra_repr(self) -> str:
         defaults = {"padding": (0, 0), "dilation": (1, 1), "groups": 1, "padding_mode": "zeros"}
-        shown = [name for name in _OPTIONS[2:] if getattr(self, name) != defaults.get(name)]
+        shown = [name for name in _KEYWORDS if getattr(self, name) != defaults.get(name)]
         options = [f"{name}={getattr(self, name)!r}" for name in (*shown, "num_atoms", "algorithm")]
         bias = ["bias=False"] if self.bias is None else []
         return ", ".join([str(self.in_channels), str(self.out_channels), *options, *bias])
@@ -231,9 +223,9 @@ def _forward(layer: AtomConv2d, x: Tensor) -> Tensor:
     return y
 
 
-def _is_timm_same(conv: nn.Module) -> bool:
-    # By name, so that using the layer does not import timm.
-    return type(conv).__name__ == "Conv2dSame" and type(conv).__module__.startswith("timm.")
+def is_timms(module: object, name: str) -> bool:
+    """Whether it is of timm's class `name`. A model of the user's own need not import timm."""
+    return type(module).__name__ == name and type(module).__module__.startswith("timm.")
 
 
 def _copy(values: Tensor, like: Tensor, trains: bool) -> nn.Parameter:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.atom_conv import AtomConv2d, is_timms
 from dnc_ext.layers.steps import Packing, run_norm, run_packed, run_stem
 from dnc_ext.layers.tracing import is_frozen_norm, is_packable, is_watched
 from dnc_ext.layers.updated import UpdatedLayer
@@ -136,10 +136,8 @@ class Chains:
         return type(self._module(node)) is nn.ReLU or _calls(node, RELUS)
 
     def _is_gelu(self, node: fx.Node) -> bool:
-        kind = type(module := self._module(node))
-        if kind is nn.GELU:
-            return getattr(module, "approximate", None) == "none"
-        return (kind.__module__, kind.__name__) == ("timm.layers.activations", "GELU")
+        module = self._module(node)
+        return module.approximate == "none" if type(module) is nn.GELU else is_timms(module, "GELU")
 
     def _residual(self, add: fx.Node, norm: fx.Node) -> fx.Node | None:
         if not _calls(add, ADDS) or add.kwargs or len(add.all_input_nodes) != 2:

@@ -31,11 +31,6 @@ class Packing:
     caches: dict[nn.Module, FilterCache] = field(default_factory=dict)
     ran: dict[nn.Module, str] = field(default_factory=dict)  # each layer's kernel in this call
 
-    def cache(self, module: nn.Module) -> FilterCache:
-        if module not in self.caches:
-            self.caches[module] = FilterCache(self.fixed)
-        return self.caches[module]
-
     @property
     def coarse(self) -> bool:
         return self.estimate and self.precision == "int16" and multiplies_bytes()
@@ -98,7 +93,8 @@ def _packed(
     shape = images, channels, *form.out_size(size)
     if min(shape) < 1 or (residual is not None and residual.shape != shape):
         return None
-    layer = Layer(form, packing.cache(module), activation, packing.sample(images), packing.coarse)
+    cache = packing.caches.setdefault(module, FilterCache(packing.fixed))
+    layer = Layer(form, cache, activation, packing.sample(images), packing.coarse)
     y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = form.kernel
     if divided:

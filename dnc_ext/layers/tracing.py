@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.atom_conv import AtomConv2d, is_timms
 from dnc_ext.layers.updated import UpdatedLayer
 from dnc_ext.ops.private_torch import has_global_hooks, has_hooks
 
@@ -43,16 +43,11 @@ def is_packable(module: Any) -> bool:
 
 def is_frozen_norm(module: nn.Module) -> bool:
     return (
-        (type(module) is nn.BatchNorm2d or _is_timm_norm_act(module))
+        (type(module) is nn.BatchNorm2d or is_timms(module, "BatchNormAct2d"))
         and not module.training
         and all(v is not None for v in (module.running_mean, module.weight, module.bias))
         and not is_watched(module)
     )
-
-
-def _is_timm_norm_act(module: nn.Module) -> bool:
-    # By name, so that a model of the user's own does not import timm.
-    return type(module).__name__ == "BatchNormAct2d" and type(module).__module__.startswith("timm.")
 
 
 def trace(model: nn.Module, packing: bool) -> tuple[nn.Module, fx.Graph]:
@@ -129,7 +124,7 @@ class _Tracer(fx.Tracer):
         if not is_frozen_norm(m):
             return super().call_module(m, forward, args, kwargs)
         y = self.create_proxy("call_module", self.path_of_module(m), (*args, *kwargs.values()), {})
-        return m.act(m.drop(y)) if _is_timm_norm_act(m) else y
+        return m.act(m.drop(y)) if is_timms(m, "BatchNormAct2d") else y
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
