@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from dnc_ext.errors import InputError, listed, warn
-from dnc_ext.settings import SEED, between
+from dnc_ext.settings import EPISODES, SEED, between
 
 MAX_SEED = 2**32 - 1
-MAX_EPISODES = 100_000
 MAX_SUPPORT = 500  # the probe's time and memory grow with the square of ways · shots
 
 
@@ -111,10 +110,8 @@ def _check_settings(shots: int, ways: int, queries: int, episodes: int, seed: in
     between(1).require("shots", shots)
     between(2).require("ways", ways)
     between(1).require("queries", queries)
-    between(2).require("episodes", episodes)  # one gives no interval
+    EPISODES.require("episodes", episodes)  # one gives no interval
     SEED.require("seed", seed)
-    if episodes > MAX_EPISODES:
-        raise InputError(f"{episodes:,} episodes are past the limit of {MAX_EPISODES:,}")
     if ways * shots > MAX_SUPPORT:
         raise InputError(
             f"{ways} ways of {shots} shots are past the limit of {MAX_SUPPORT} support images"

@@ -15,7 +15,8 @@ from dnc_ext.layers.chains import Chains
 from dnc_ext.layers.program import Program
 from dnc_ext.layers.steps import Packing
 from dnc_ext.layers.tracing import UntraceableError, is_watched, trace
-from dnc_ext.ops.precision import check_precision, packs_products, resolve_precision
+from dnc_ext.ops.precision import packs_products, resolve_precision
+from dnc_ext.settings import PRECISION
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -43,7 +44,7 @@ class FastPath(nn.Module):
         fixed: bool = False,
     ) -> None:
         super().__init__()
-        check_precision(precision)
+        PRECISION.require("precision", precision)
         self.model, self.training = model, model.training
         self._asked, self._packing = precision, Packing(estimate, fixed)
         self._state: list[tuple[Any, ...]] = []

@@ -4,21 +4,13 @@ from functools import cache
 
 import torch
 
-from dnc_ext.errors import require_one_of
 from dnc_ext.ops import native
 from dnc_ext.ops.build import targets
 from dnc_ext.ops.private_torch import can_use_amx
 
-PRECISIONS = ("auto", "float32", "bfloat16")
-
-
-def check_precision(name: str) -> None:
-    require_one_of("precision", name, PRECISIONS)
-
 
 def resolve_precision(name: str, device: torch.device) -> str:
     """The type of the products' operands: "float32", "bfloat16", "float16" or "int16"."""
-    check_precision(name)
     if name != "auto":
         return name
     if device.type == "cuda":

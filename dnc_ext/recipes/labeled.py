@@ -16,12 +16,11 @@ from dnc_ext.inference.embedding import require_finite
 from dnc_ext.inference.exposure import has_trained, record_trained
 from dnc_ext.inference.prediction import fit_linear
 from dnc_ext.models import evaluating, unwrapped
-from dnc_ext.ops.precision import check_precision
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.losses import length_loss
 from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
-from dnc_ext.settings import HELD_OUT
+from dnc_ext.settings import HELD_OUT, PRECISION
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Batch, Settings, changing
@@ -144,7 +143,7 @@ def finetune(
         >>> result.before, result.after
     """
     check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
-    check_precision(precision)
+    PRECISION.require("precision", precision)
     HELD_OUT.check("held_out", held_out)
     (images := as_image_set(images)).require_labels()
     spec, progress = images.input_spec(model, size, widen=True), distributed.leads() and progress

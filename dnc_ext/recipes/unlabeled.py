@@ -10,11 +10,10 @@ from dnc_ext import distributed
 from dnc_ext.adapt.bands import taking
 from dnc_ext.data import Images, ImageSet, PixelStore, as_image_set
 from dnc_ext.data.screening import Screened, only, screen
-from dnc_ext.errors import InputError, warn
+from dnc_ext.errors import InputError, in_context, require_one_of, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import embed, require_finite
-from dnc_ext.models import InputSpec, device_of, unwrapped
-from dnc_ext.ops.precision import check_precision
+from dnc_ext.models import device_of, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.byol import BYOL
@@ -27,7 +26,7 @@ from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
 from dnc_ext.recipes.simclr import SimCLR
 from dnc_ext.recipes.source import Source, SourceRecipe
 from dnc_ext.recipes.startup import Startup
-from dnc_ext.settings import MOST_IMAGES, between
+from dnc_ext.settings import MOST_IMAGES, PRECISION, between
 from dnc_ext.training.checkpoint import earlier_findings
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Recipe, Settings
@@ -112,7 +111,7 @@ def conform(
     check_protocol(recipe, protocol)
     if far is not None and not (recipe == "neighbors" and 0 <= far <= 1):
         raise InputError(f"far must be from 0 to 1, and is for the recipe neighbors; got {far}")
-    check_precision(precision)
+    PRECISION.require("precision", precision)
     check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
     check_advice(recipe, teacher, teacher_size, support, max_images)
     progress, earlier = distributed.leads() and progress, earlier_findings(checkpoint)
@@ -158,7 +157,10 @@ def conform(
     with taking(model, spec):
         student = Student(model, pixels, spec, precision)
         extra: list[Any] = [advice] if issubclass(kind, Neighbors) else []
-        extra += [_source(source, student, theirs, source_classifier, progress)] if source else []
+        if source:
+            labels, store = source.require_labels(), source.store(theirs, progress=progress)
+            views = Views(store, spec, student.device, student.dtype)
+            extra.append(Source(views, labels, len(source.classes), source_classifier))
         with student.modes(live_statistics=False):
             chosen = kind(student, settings, *extra)
         chosen.findings.update(screened.counts())
@@ -169,18 +171,6 @@ def conform(
 def needs_source(recipe: str) -> bool:
     """Whether the recipe also trains on labeled source images."""
     return issubclass(_kind(recipe), SourceRecipe)
-
-
-def _source(
-    images: ImageSet,
-    student: Student,
-    spec: InputSpec,
-    classifier: nn.Linear | None,
-    progress: Progress,
-) -> Source:
-    pixels = images.store(spec, progress=progress)
-    views = Views(pixels, student.spec, student.device, student.dtype)
-    return Source(views, images.require_labels(), len(images.classes), classifier)
 
 
 def _screened(
@@ -196,8 +186,7 @@ def _screened(
 
 
 def _kind(recipe: str) -> type[Recipe]:
-    if recipe not in RECIPES:
-        raise InputError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
+    require_one_of("recipe", recipe, RECIPES)
     return RECIPES[recipe]
 
 
@@ -211,11 +200,9 @@ def _checked_source(
     if source is None:
         raise InputError(f"the recipe {recipe} needs source=: labeled images of the model's domain")
     source = as_image_set(source)
-    try:
+    with in_context("cannot use the source: "):
         if len(source.require_labels().unique()) < 2:
             raise InputError("the images are all of one class")
-    except InputError as error:
-        raise InputError(f"cannot use the source: {error}") from None
     classes = len(source.classes)
     if classifier is not None and not (
         isinstance(classifier, nn.Linear) and classifier.out_features == classes
@@ -227,8 +214,7 @@ def _checked_source(
 
 
 def check_protocol(recipe: str, protocol: str) -> None:
-    if protocol not in PROTOCOLS:
-        raise InputError(f"unknown protocol {protocol!r}; choose from {', '.join(PROTOCOLS)}")
+    require_one_of("protocol", protocol, PROTOCOLS)
     if protocol != "paper" and not issubclass(_kind(recipe), PaperRecipe):
         raise InputError(f"only simclr and byol have the protocol {protocol!r}, not {recipe}")
 

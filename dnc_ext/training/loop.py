@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 
@@ -89,18 +89,13 @@ def train(
     record_input_spec(student.model, student.spec)
     for note in recipe.notes:
         logging.getLogger(__name__).info(f"note: {note}")
+    recorded = {each.name for each in fields(Training)} - {"learning_rate"}
     return Training(
+        **{key: value for key, value in settings.deciding().items() if key in recorded},
         recipe=name,
         images=len(student),
-        steps=settings.steps,
         size=student.spec.size,
-        seed=settings.seed,
-        batch_size=settings.batch_size,
         learning_rate=step.peak_rate,
-        flip=settings.augmentation.flip,
-        rotate=settings.augmentation.rotate,
-        min_crop=settings.augmentation.min_crop,
-        protocol=settings.protocol,
         ranks=distributed.ranks(),
         findings=recipe.findings,
         notes=recipe.notes,

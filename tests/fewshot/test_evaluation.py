@@ -51,7 +51,7 @@ def test_a_class_of_just_enough_images_repeats_none():
         ({"shots": 0}, "shots must be"),
         ({"shots": 1.5}, "shots must be"),
         ({"shots": 1, "episodes": 1}, "episodes must be"),
-        ({"shots": 1, "episodes": 10**9}, "past the limit of 100,000"),
+        ({"shots": 1, "episodes": 10**9}, "from 2 to 100,000"),
         ({"shots": 1, "seed": -1}, "seed must be"),
         ({"shots": 101}, "limit of 500"),
     ],

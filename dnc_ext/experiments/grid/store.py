@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dnc_ext.errors import InputError, first_line
+from dnc_ext.errors import InputError, failing_as
 from dnc_ext.files import write_atomically
 
 CELL_FORMAT = 1
@@ -28,18 +29,14 @@ class CellFiles:
 
     def read(self) -> dict[str, Any]:
         """The record. Its "status" is "finished" or "failed", or "pending" if there is none."""
-        try:
+        what, remedy = f"cannot read the cell {self.record}", "remove it to redo it"
+        faults = OSError, ValueError, KeyError, TypeError
+        with failing_as(what, *faults, remedy=remedy), suppress(FileNotFoundError):
             record = json.loads(self.record.read_bytes())
-            if not (newer := record["format"] > CELL_FORMAT):
-                needed = {"finished": {"scores", "facts"}, "failed": {"error"}}[record["status"]]
-                if missing := (needed | {"ended"}) - record.keys():
-                    raise KeyError(min(missing))
-        except FileNotFoundError:
-            return {"status": "pending"}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"cannot read the cell {self.record}: {first_line(error)}; remove it to redo it"
-            ) from error
-        if newer:
-            raise InputError(f"{self.record} has the format {record['format']}; upgrade dnc_ext")
-        return record
+            if (version := record["format"]) > CELL_FORMAT:
+                raise InputError(f"{self.record} has the format {version}; upgrade dnc_ext")
+            needed = {"finished": {"scores", "facts"}, "failed": {"error"}}[record["status"]]
+            if missing := (needed | {"ended"}) - record.keys():
+                raise KeyError(min(missing))
+            return record
+        return {"status": "pending"}
