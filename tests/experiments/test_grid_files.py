@@ -41,24 +41,30 @@ def test_blocks_are_products_and_share_one_baseline():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [
-        ("", "format = 1"),
-        ("format = 2", "upgrade"),
-        ("format = 1", "'dataset' is missing"),
-        (START + "seed = ", "not valid TOML.*line 3|end of document"),
-        (START + 'kind = "other"', "unknown kind"),
-        (START + "seed = []", "is empty"),
-        (START + "seed = true", "seed must be a whole number"),
-        (START + 'unlabeled = "5%"', "must be a whole number or a number"),
-        (START + "size = 4", "size must be a whole number from 8"),
-        (START + 'method = "a\\nb"', "printable"),
-        (START + "[cells]", r"\[\[cells\]\]"),
-        (START + f"seed = {list(range(999))}\nl1 = {list(range(999))}", "998,001 cells"),
-    ],
+    [("", "format = 1"), ("format = 2", "upgrade"), ("format = 1", "'dataset' is missing")],
 )
-def test_bad_file(text, cause):
+def test_bad_start(text, cause):
     with pytest.raises(InputError, match=cause):
         read_grid(text)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("seed = ", "not valid TOML.*line 3|end of document"),
+        ('kind = "other"', "unknown kind"),
+        ("seed = []", "is empty"),
+        ("seed = true", "seed must be a whole number"),
+        ('unlabeled = "5%"', "must be a whole number or a number"),
+        ("size = 4", "size must be a whole number from 8"),
+        ('method = "a\\nb"', "printable"),
+        ("[cells]", r"\[\[cells\]\]"),
+        (f"seed = {list(range(999))}\nl1 = {list(range(999))}", "998,001 cells"),
+    ],
+)
+def test_bad_lines(lines, cause):
+    with pytest.raises(InputError, match=cause):
+        read_grid(START + lines)
 
 
 def test_settings_without_effect_make_no_further_cells():
