@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dnc_ext import distributed
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Episodes, Head, evaluate_head, sample_episodes
@@ -20,7 +21,7 @@ from dnc_ext.inference.embedding import map_shape
 from dnc_ext.models import InputSpec, device_of, evaluating, record_input_spec, unwrapped
 from dnc_ext.models.maps import FeatureMaps
 from dnc_ext.progress import Progress
-from dnc_ext.settings import POSITIVE, between
+from dnc_ext.settings import POSITIVE, PRECISION, between
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.loop import OnStep, Training, train
 from dnc_ext.training.recipe import Batch, Recipe, Settings, changing
@@ -166,13 +167,15 @@ class PretrainedEpisodic(Episodic):
         return torch.optim.Adam(parameters, rate, fused=True)
 
     @torch.no_grad()
-    def set_temperature(self) -> None:
+    def begin(self) -> None:
         """Pretrained features have a scale of their own, far from the one that γ = 1 suits."""
         batch = self.draw(0)
         batch["draws"] = self.draws(self.settings.generator("views"), batch["index"])
-        logits = self.head(*self._episode(self.views(self.upload(batch))))
+        with evaluating(self.head), self.student.modes(live_statistics=False):
+            logits = self.head(*self._episode(self.views(self.upload(batch))))
         if self.head.gamma.requires_grad and (spread := logits.std(1).mean()) > 0:
             self.head.gamma.mul_(self.logit_spread / spread)
+        distributed.broadcast([self.head.gamma])
 
 
 def meta_train(
@@ -218,6 +221,7 @@ def meta_train(
         >>> train, val, test = split_classes("birds")
         >>> meta_train(model, FRN(640), train, val, pretrained=True, ways=5, epochs=40)
     """
+    PRECISION.require("precision", precision)
     images, validation = as_image_set(images), as_image_set(validation)
     curriculum = Curriculum(ways, shots, queries, epochs, stages, validate_every)
     check_curriculum(curriculum, head, images, seed, learning_rate)
@@ -243,9 +247,6 @@ def meta_train(
     head.to(device_of(model))
     recipe = kind(model, images, spec, precision, settings, head, drawn, (validation, episodes))
     with evaluating(head):
-        if isinstance(recipe, PretrainedEpisodic):
-            with recipe.student.modes(live_statistics=False):
-                recipe.set_temperature()
         head.train()
         training = train("episodic", recipe, checkpoint=checkpoint, on_step=on_step)
     record_input_spec(model, spec)

@@ -114,6 +114,7 @@ def conform(
     PRECISION.require("precision", precision)
     check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
     check_advice(recipe, teacher, teacher_size, support, max_images)
+    source = _checked_source(recipe, source, source_classifier)
     progress, earlier = distributed.leads() and progress, earlier_findings(checkpoint)
     images, support = as_image_set(images), None if support is None else as_image_set(support)
     if not (teacher is None or isinstance(teacher, Outside)):
@@ -125,7 +126,6 @@ def conform(
     images = bank_of(images, recipe, max_images)
     spec = images.input_spec(model, size, widen=True)
     between(3).require("size", spec.size)
-    source = _checked_source(recipe, source, source_classifier)
     theirs = source.input_spec(model, size) if source else spec  # which keeps its own range
     if theirs.channels != spec.channels:
         raise InputError(f"the recipe {recipe} takes three bands, as in --bands 4,3,2")

@@ -3,6 +3,7 @@
 import json
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -154,12 +155,21 @@ def test_a_stopped_training_resumes_to_the_same_bits(split, tmp_path, pretrained
         meta_train(*tiny(DSN), split.train, split.val, **options)
 
 
-def test_divergence_leaves_the_weights_as_they_were(split):
-    modules = tiny(ProtoNet)
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_divergence_leaves_the_weights_as_they_were(split, pretrained):
+    modules, options = tiny(ProtoNet), SMALL | {"pretrained": pretrained}
     before = state(*modules)
     with pytest.raises(DncError, match="try a lower learning rate"):
-        meta_train(*modules, split.train, split.val, learning_rate=1e20, **SMALL)
+        meta_train(*modules, split.train, split.val, learning_rate=1e20, **options)
     assert_close(state(*modules), before, rtol=0, atol=0)
+
+
+def test_a_bad_precision_is_refused_before_any_image_is_decoded(data):
+    train, val, _ = split_classes(data, (2, 2, 2))
+    progress = Mock()
+    with pytest.raises(InputError, match="precision must be"):
+        meta_train(*tiny(), train, val, precision="half", progress=progress, **SMALL)
+    progress.assert_not_called()
 
 
 def test_maps_pool_to_the_features_within_a_limit(split, monkeypatch):

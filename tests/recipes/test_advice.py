@@ -75,6 +75,13 @@ def test_a_transformer_gives_its_last_and_its_inner_tokens_at_any_size(digits, t
     torch.testing.assert_close(found[1], joined(after), atol=0.02, rtol=0)
 
 
+def test_a_needless_source_is_refused_before_the_survey(digits):
+    model = small_model()
+    model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises(InputError, match="takes no source"):
+        run(model, digits, max_images=8, source=digits)
+
+
 def test_a_checkpoint_refuses_another_teacher(digits, tmp_path):
     images, options = digits.subset(range(12)), {"steps": 1, "checkpoint": tmp_path / "c"}
     run(small_model(), images, teacher=torch.eye(12), **options)
