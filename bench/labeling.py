@@ -21,7 +21,7 @@ from dnc_ext.fewshot import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
 from dnc_ext.inference.checking import Sample, check_features
 from dnc_ext.inference.embedded import Embedded, embed_sets
-from dnc_ext.inference.familiarity import LIMIT, unfamiliarity
+from dnc_ext.inference.familiarity import LIMIT, fit_unfamiliarity
 from dnc_ext.inference.prediction import Classifier, fit_calibrated, predictions
 from dnc_ext.inference.suggestion import choose
 from dnc_ext.models import load_backbone
@@ -151,7 +151,7 @@ def reject() -> None:
                 split.labels[rows].unique(return_inverse=True)[1],
                 ~torch.isin(split.truth, known),
             )
-            scores = unfamiliarity(split.test, split.pool[rows], labels)
+            scores = fit_unfamiliarity(split.pool[rows], labels)(split.test)
             sure, _ = Classifier([], *fit_calibrated(split.pool[rows], labels, False)).best(
                 split.test
             )

@@ -40,7 +40,7 @@ def widened(stem: nn.Module | None, spec: InputSpec) -> nn.Conv2d:
 
 @contextmanager
 def taking(model: nn.Module, spec: InputSpec) -> Iterator[None]:
-    """Around a training: makes the model take `spec`. After an error it is as it was."""
+    """Around a training: makes the model take `spec`. It is undone if the training is."""
     if spec.channels == input_spec_of(model).channels:
         yield
         return
@@ -50,12 +50,14 @@ def taking(model: nn.Module, spec: InputSpec) -> Iterator[None]:
     wide = widened(old, spec)
     assert old is not None
     replace_modules(model, {old: wide})
+    start = wide.weight.detach().clone()
     note(model, input_spec=spec, origin=before.origin and replace(before.origin, stem=name))
     try:
         yield
-    except BaseException:
-        replace_modules(model, {wide: old})
-        note(model, input_spec=before.input_spec, origin=before.origin)
+    except BaseException as error:
+        if isinstance(error, Exception) or wide.weight.equal(start):
+            replace_modules(model, {wide: old})
+            note(model, input_spec=before.input_spec, origin=before.origin)
         raise
 
 

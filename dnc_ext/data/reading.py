@@ -51,7 +51,7 @@ class Reading:
     def of(cls, spec: InputSpec, shown: tuple[int, ...] | None = None) -> "Reading":
         """`shown` has the bands for a picture, if the model has many and no colours of its own."""
         bands, rgb = spec.bands, spec.rgb().bands if spec.visible else None
-        if not rgb and len(read := bands or tuple(range(1, spec.channels + 1))) > 3:
+        if not rgb and len(read := spec.file_bands) > 3:
             rgb = shown if shown and set(shown) <= set(read) else read[:3]
         takes_all = not bands and spec.channels not in (1, 3)
         return cls("all" if takes_all else bands, rgb, spec.range, spec.scale)

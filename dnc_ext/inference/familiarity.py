@@ -34,10 +34,6 @@ def is_featureless(structure: Tensor, support: Tensor) -> Tensor:
     return torch.where(structure > 0, structure < least, support.all())
 
 
-def unfamiliarity(features: Tensor, support: Tensor, labels: Tensor) -> Tensor:
-    return fit_unfamiliarity(support, labels)(features)
-
-
 @torch.autocast("cpu", enabled=False)
 def fit_unfamiliarity(support: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
     """Scores features from 0 to 1, by the cosine to the nearest class mean and labeled images.

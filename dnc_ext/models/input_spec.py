@@ -64,6 +64,10 @@ class InputSpec:
         return 2 if self.bands or self.range or self.channels != 3 else 1
 
     @property
+    def file_bands(self) -> tuple[int, ...]:
+        return self.bands or tuple(range(1, self.channels + 1))
+
+    @property
     def file_range(self) -> tuple[Range, ...]:
         """Each channel's black and white as a file has them."""
         return self.range or ((0.0, 255.0),) * self.channels

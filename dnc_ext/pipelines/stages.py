@@ -12,7 +12,8 @@ from torch import nn
 
 from dnc_ext import distributed, models
 from dnc_ext.adapt import adapter_info, load_adapter
-from dnc_ext.adapt.bands import added_values, added_weight
+from dnc_ext.adapt.bands import added_values
+from dnc_ext.adapt.division import stem_of
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.folder import is_left_out
 from dnc_ext.devices import choose_device
@@ -103,8 +104,8 @@ def check_size(model: nn.Module, size: int) -> None:
 def trained_values(model: nn.Module, spec: models.InputSpec) -> int:
     """Of a prepared model that is to take `spec`, whether or not its stem has those bands yet."""
     count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    if (stem := added_weight(model)) is not None:
-        count -= stem[:, :3].numel()  # its visible bands stay
+    if spec.visible and isinstance(stem := stem_of(model), nn.Conv2d) and stem.weight.requires_grad:
+        count -= stem.weight[:, :3].numel()  # its visible bands stay
     return count + added_values(model, spec)
 
 

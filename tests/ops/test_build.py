@@ -82,6 +82,14 @@ def test_a_killed_build_is_redone(fake_compiler, cache, tmp_path):
     assert not list(cache.glob("*.tmp*"))
 
 
+@pytest.mark.parametrize("jobs", ["many", "0", "-1"])
+def test_a_bad_count_of_jobs_is_named(fake_compiler, monkeypatch, jobs):
+    fake_compiler()
+    monkeypatch.setenv("MAX_JOBS", jobs)
+    with pytest.raises(BuildError, match="MAX_JOBS must be"):
+        build.build(native.target("cpu"))
+
+
 def test_a_compile_error_is_kept_and_raised_again(fake_compiler):
     calls = fake_compiler("echo 'x.cpp:1: error: no such header'; exit 1")
     for _ in range(2):

@@ -100,6 +100,22 @@ def test_each_training_counts_the_added_weights_alike(dnc, tiles, wide, weights,
     expected = plain + 4 * model.conv1[0].weight[:, 0].numel()
     assert count("adapt", "a", *flags, "--recipe", "simclr") == expected
     assert count("finetune", "b", *flags) == count("finetune", "c", "--adapter", wide) == expected
+    others = sum(w.numel() for w in models.load_backbone(weights).parameters())
+    others -= model.conv1[0].weight.numel()  # the visible bands' stay
+    assert count("adapt", "d", *flags, "--method", "full") == others + expected - plain
+
+
+@pytest.mark.parametrize(("saved", "channels"), [(False, 7), (True, 3)])
+def test_the_new_bands_stay_as_long_as_the_training(tiles, weights, tmp_path, saved, channels):
+    def interrupt(step, loss):
+        if step == 3:
+            raise KeyboardInterrupt
+
+    prepare(model := models.load_backbone(weights))
+    options = {"size": SIZE, "checkpoint": tmp_path / "saved" if saved else None}
+    with pytest.raises(KeyboardInterrupt):
+        conform(model, load_images(tiles, **ALL), steps=9, on_step=interrupt, **options)
+    assert model.conv1[0].in_channels == models.input_spec_of(model).channels == channels
 
 
 def test_exports_take_raw_bands(dnc, tiles, wide, tmp_path):

@@ -92,7 +92,7 @@ def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
     }
     if spec.format > 1:
         metadata["resize"] = RESIZE_RAW.format(size, spec.channels)
-        metadata["bands"] = json.dumps(spec.bands or list(range(1, spec.channels + 1)))
+        metadata["bands"] = json.dumps(spec.file_bands)
         metadata["range"] = json.dumps(spec.file_range)
     if classifier:
         metadata["classes"] = json.dumps(classifier.classes)

@@ -33,8 +33,7 @@ def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, by
         spans = list(zip(inputs.file_range, mean, std, strict=True))
         mean = tuple(low + share * (high - low) for (low, high), share, _ in spans)
         std = tuple(share * (high - low) for (low, high), _, share in spans)
-        read = inputs.bands or list(range(1, inputs.channels + 1))
-        bands = {"dnc_ext.bands": read, "dnc_ext.range": inputs.file_range}
+        bands = {"dnc_ext.bands": inputs.file_bands, "dnc_ext.range": inputs.file_range}
     layers = {key: rebuilt.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}
     config = {
         "dnc_ext.format": inputs.format,

@@ -143,7 +143,10 @@ def _outcome(name: str, library: Path) -> Path | BuildError:
 
 def _run_plans(plans: list[list[_Step]]) -> None:
     """Leaves a library or a log for each plan."""
-    pool = ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 8)))
+    jobs = os.environ.get("MAX_JOBS") or str(min(os.cpu_count() or 1, 8))
+    if not jobs.strip().isdecimal() or not int(jobs):
+        raise BuildError(f"MAX_JOBS must be a whole number above 0, not {jobs!r}")
+    pool = ThreadPoolExecutor(int(jobs))
     try:
         objects = dict.fromkeys(step for steps in plans for step in steps[:-1])
         faults = dict(zip(objects, pool.map(_compile, objects), strict=True))
