@@ -6,6 +6,7 @@ setup(
     packages=[
         *find_packages(include=["dnc_ext*"]),
         "dnc_ext.experiments.grid.shipped",
+        "dnc_ext.ops.conv.cards",
         "dnc_ext.report.templates",
         "dnc_ext.csrc",
         "dnc_ext.csrc.cpu",

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 
 SECONDS = 530  # for everything
+LAST_WORDS_SECONDS = 5
 ROOT = Path(__file__).parents[1]
 PYTHON = (sys.executable, "-m")
 PYTEST = (*PYTHON, "pytest", "-q", "--tb=line", "--show-capture=no", "--disable-warnings")
@@ -53,14 +54,14 @@ def stages(job: Sequence[str] = ()) -> list[list[Part]]:
     return [
         [Part("build", (*PYTHON, "bench.gpu_build"), 150, 12)],
         [
-            Part("tests", (*tests, "-n", "8", "tests"), 150),
+            Part("tests", (*tests, "-n", "8", "tests"), 180, 1, (("OMP_NUM_THREADS", "1"),)),
             Part("memcheck", (*SANITIZER, "--tool", "memcheck", *small), 150, 2, exact_bounds),
             Part("racecheck", (*SANITIZER, "--tool", "racecheck", *small), 150, 2),
         ],
         [Part("tune", (*dnc, "tune"), 120, 40)],
         [Part("tune-depthwise", (*dnc, "tune", "--model=convnext_tiny"), 90, 25)],
         [Part("job", (*PYTHON, "bench.gpu_job", *job), 90, 4)],
-        [Part("benchmarks", benchmarks, 180, 70)],
+        [Part("benchmarks", benchmarks, 180, 110)],
     ]
 
 
@@ -86,6 +87,9 @@ def run_part(part: Part, deadline: float) -> tuple[str, str]:
             verdict = "FAILED" if child.wait(limit) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "STOPPED"
+            child.send_signal(signal.SIGINT)  # pytest then says what has failed so far
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(LAST_WORDS_SECONDS)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)

@@ -56,7 +56,7 @@ def passes(step):
 
 
 def check(ours, plain):
-    plain.recipe.teacher = ours.recipe.teacher  # which draws the batch
+    plain.recipe.restore(ours.recipe.state())  # which draws the batch
     for found, expected in zip(passes(ours), passes(plain), strict=True):
         assert (found - expected).norm() <= 0.05 * expected.norm()  # bfloat16's rounding
 

@@ -347,7 +347,7 @@ struct Correlate {
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<0>();
-      ring.release();
+      ring.release(kWarp);
     }
     ptx::wgmma_collect(sums);
     contract(sums, ring, a);
@@ -377,14 +377,14 @@ struct Correlate {
         if (sum.index >= 0) row[9 * atom + sum.index] = sum.value;
         pairs += kBlockPairs / 2;
       }
-      ring.release();
+      ring.release_each_lane();
     }
   }
 
   __device__ __forceinline__ void run() const {
     const Ring ring = {shared_memory<RingBarriers>(), shared_buffers<RingBarriers>(), stage_bytes(),
                        slots};
-    if (threadIdx.x == 0) ring.barriers->init(slots, 12);
+    if (threadIdx.x == 0) ring.barriers->init(slots, 3 * kWarpgroup);
     __syncthreads();
     const int group = warp_index() / 4;
     if (group < 3) {

@@ -96,7 +96,7 @@ constexpr int kMaxSlots = 20;
 struct RingBarriers {
   uint64_t full[kMaxSlots], empty[kMaxSlots];
 
-  // One thread calls this before a __syncthreads. `readers` warps release each slot.
+  // One thread calls this before a __syncthreads. `readers` arrivals release a slot.
   __device__ void init(int slots, int readers) {
     for (int i = 0; i < slots; ++i) {
       ptx::barrier_init(full + i, 1);
@@ -106,10 +106,10 @@ struct RingBarriers {
   }
 };
 
-// One arrival for a whole warp.
-__device__ __forceinline__ void warp_arrive(uint64_t* barrier) {
+// One lane arrives, `count` times, for its whole warp.
+__device__ __forceinline__ void warp_arrive(uint64_t* barrier, int count = 1) {
   __syncwarp();
-  if (threadIdx.x % kWarp == 0) ptx::barrier_arrive(barrier);
+  if (threadIdx.x % kWarp == 0) ptx::barrier_arrive(barrier, count);
 }
 
 // One thread's place in a ring of buffers that a producer thread fills and consumer warps read.
@@ -143,7 +143,9 @@ struct Ring {
     ptx::barrier_wait(full(), parity);
     __syncwarp();
   }
-  __device__ void release() const { warp_arrive(barriers->empty + slot); }
+  __device__ void release(int count = 1) const { warp_arrive(barriers->empty + slot, count); }
+  // After plain loads: racecheck does not take one lane's arrival to order those of the others.
+  __device__ void release_each_lane() const { ptx::barrier_arrive(barriers->empty + slot); }
   __device__ void release_previous() const {
     warp_arrive(barriers->empty + (slot ? slot : slots) - 1);
   }

@@ -155,7 +155,7 @@ void barrier_init(uint64_t* barrier, int count) {
   *reinterpret_cast<sim::Mbarrier*>(barrier) = {0, 0, int16_t(count), int16_t(count)};
 }
 
-void barrier_arrive(uint64_t* barrier) { sim::update(barrier, 1, 0); }
+void barrier_arrive(uint64_t* barrier, int count) { sim::update(barrier, count, 0); }
 void barrier_arrive_expecting(uint64_t* barrier, int bytes) { sim::update(barrier, 1, bytes); }
 
 void barrier_wait(uint64_t* barrier, int parity) {

@@ -25,7 +25,7 @@ namespace dnc::ptx {
 constexpr bool kHopper = true;
 
 void barrier_init(uint64_t* barrier, int count);
-void barrier_arrive(uint64_t* barrier);
+void barrier_arrive(uint64_t* barrier, int count = 1);
 void barrier_arrive_expecting(uint64_t* barrier, int bytes);
 void barrier_wait(uint64_t* barrier, int parity);
 void fence_async_proxy();
