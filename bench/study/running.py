@@ -12,13 +12,14 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from bench.study.cases import Case, Folders, Record
-from bench.study.teachers import described
+from bench.study.teachers import student_of
 from dnc_ext import conform, embed, prepare
 from dnc_ext.data import ImageSet
 from dnc_ext.fewshot.episodes import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
 from dnc_ext.files import write_atomically
 from dnc_ext.progress import Progress
+from dnc_ext.recipes.neighbors.describe import describe
 from dnc_ext.recipes.neighbors.outside import Outside
 from dnc_ext.training import reusing_memory
 
@@ -58,10 +59,10 @@ def measure(case: Case, folders: Folders, device: str) -> Record:
         record = {"steps": len(training.losses), **training.findings}
     elif outside:
         features = outside.features(test, torch.device(device), False)[0]
+    elif case.variant == "inner":
+        features = describe(student_of(model, test, case.size)).inner()
     else:
-        features = (
-            described(model, test, case.size).inner() if case.variant == "inner" else embedded()
-        )
+        features = embedded()
     record["seconds"] = clock(device) - started + (outside.saved if outside else 0)
     return record | score(embedded() if features is None else features, test)
 

@@ -70,9 +70,10 @@ def test_a_transformer_gives_its_last_and_its_inner_tokens_at_any_size(digits, t
     torch.testing.assert_close(found[0], expected, atol=0.05, rtol=0.05)
     after = []
     for block in model.blocks[1:]:
-        block.register_forward_hook(lambda *call: after.append(model.norm(call[2])[:, 0]))
+        block.register_forward_hook(lambda *call: after.append(model.norm(call[2])))
     model(spec.normalize(digits.store(spec)[:8]))
-    torch.testing.assert_close(found[1], joined(after), atol=0.02, rtol=0)
+    parts = [each for x in after for each in (x[:, 0], x[:, 1:].mean(1), x[:, 1:].std(1, False))]
+    torch.testing.assert_close(found[1], joined(parts), atol=0.02, rtol=0)
 
 
 def test_a_needless_source_is_refused_before_the_survey(digits):

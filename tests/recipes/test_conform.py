@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 from dnc_ext import progress
@@ -25,7 +26,7 @@ from dnc_ext.recipes import RECIPES, byol, conform, needs_source
 from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.anchors import Anchors
 from dnc_ext.recipes.neighbors.collage import collage
-from dnc_ext.recipes.neighbors.describe import describe, inner_layers
+from dnc_ext.recipes.neighbors.describe import describe, enlarged, inner_layers
 from dnc_ext.recipes.source import Source
 from dnc_ext.recipes.unlabeled import bank_of
 from dnc_ext.training.loop import train
@@ -168,11 +169,28 @@ def test_descriptions_match_numpy_for_every_method(images):
         assert not has_hooks(model[6])
 
 
-def test_a_farther_domain_gets_more_steps_and_looks_and_a_higher_rate():
+@pytest.mark.parametrize(("size", "side"), [(8, 16), (150, 224), (170, None)])
+def test_small_images_are_described_enlarged_too(images, size, side):
+    model, pixels = small_model("norm").eval(), images.subset([0, 1, 2]).pixels(size)
+    spec = input_spec_of(model, size)
+    found = enlarged(Student(model, pixels, spec, "float32"))
+    assert len(found) == bool(side)
+    for description in found:
+        larger = [Image.fromarray(x).resize((side, side), Image.BICUBIC) for x in pixels.numpy()]
+        expected = model(normalize(torch.from_numpy(np.stack(larger)), spec))
+        torch.testing.assert_close(description.output, expected, atol=5e-3, rtol=0)
+
+
+def test_a_model_of_one_size_trains_and_says_what_it_missed(images):
+    model = small_model("norm")
+    training = run(nn.Sequential(*model[:-2], nn.Flatten(), nn.Linear(256, 8)), images)
+    assert "no enlarged images, since the model cannot take images of size 16" in training.notes[0]
+
+
+def test_a_farther_domain_gets_more_steps_and_a_higher_rate():
     def effort(far):
-        told, images = [], load_digits().split(70)[0]
-        found = run(small_model(), images, steps=None, far=far, progress=lambda *a: told.append(a))
-        return found.steps, told.count(("Describing", 70, 70)), found.learning_rate
+        found = run(small_model(), load_digits().split(70)[0], steps=None, far=far)
+        return found.steps, found.learning_rate
 
     assert all(np.less(effort(0), effort(1)))
 
@@ -207,7 +225,7 @@ def test_anchors_are_enlarged_to_a_large_size(images):
     model, sides = small_model("norm"), set()
     model.register_forward_pre_hook(lambda _, inputs: sides.add(inputs[0].shape[2:]))
     run(model, images.split(2)[0], size=130, steps=1, far=1)
-    assert sides == {(130, 130)}
+    assert sides == {(130, 130), (224, 224)}  # the second is for the teacher
 
 
 def test_the_guard_stops_and_undoes_a_harmful_run():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.linalg import eigh
 from scipy.special import log_softmax, softmax
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
@@ -13,7 +14,7 @@ from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
 from dnc_ext.recipes.losses import neighbor_loss, neighbor_targets, nt_xent
-from dnc_ext.recipes.neighbors import density, graph, guard
+from dnc_ext.recipes.neighbors import density, graph, guard, metric
 from dnc_ext.recipes.neighbors import teacher as teacher_module
 from dnc_ext.recipes.neighbors.describe import Description
 from dnc_ext.recipes.neighbors.judge import judge
@@ -72,7 +73,8 @@ def test_judge_is_far_only_when_the_output_echoes_the_inner_layers():
     insides, news = clustered(32), clustered(16)[torch.randperm(90)]
 
     def judged(output, means=(insides,) * 6, rows=90):
-        return judge(*(Description(means, [], output()) for _ in range(2)), torch.arange(rows))
+        upright, mirrored = (Description(means, [], output()) for _ in range(2))
+        return judge(upright, mirrored, [upright], torch.arange(rows))
 
     def echo():
         return insides + 1.5 * unit_rows(90, 32)  # other noise in the mirror
@@ -92,7 +94,7 @@ def skewed():
 @pytest.mark.parametrize("far", [0, 1])
 def test_the_draw_evens_out_a_common_class_and_leaves_even_ones(far):
     def shares(rows, labels):
-        return torch.bincount(labels, first_teacher(Description([rows], [], rows), far).weights)
+        return torch.bincount(labels, first_teacher([Description([rows], [], rows)], far).weights)
 
     rows, labels = skewed()
     assert shares(rows, labels)[0] < 0.4
@@ -103,7 +105,7 @@ def test_the_description_that_clusters_has_the_say():
     knowing, noise = clustered(32), unit_rows(90, 32)
     labels = torch.arange(90) % 10
     for own, outside in (knowing, [noise, noise]), (noise, [noise, knowing]):
-        partners = first_teacher(Description([own], [], own), 1, outside).partners
+        partners = first_teacher([Description([own], [], own)], 1, outside).partners
         assert (labels[partners[:, :9]] == labels[:, None]).all()
 
 
@@ -124,33 +126,57 @@ def test_separation_matches_sklearns_area_under_the_curve():
     assert guard.separation(vectors, labels) == pytest.approx(expected)
 
 
-def test_whitening_matches_sklearn_pca(monkeypatch):
-    monkeypatch.setattr(teacher_module, "COMPONENTS", 6)
-    rows = torch.randn(80, 40, dtype=torch.float64) * 0.7 ** torch.arange(40)
-    pca = PCA(6, svd_solver="full")
-    expected = normalize(pca.fit_transform(rows) / pca.singular_values_**0.5)
-    found = teacher_module.whiten(rows)
+def test_principal_components_match_sklearn():
+    rows = torch.randn(24, 40, dtype=torch.float64) * 0.7 ** torch.arange(40)
+    pca = PCA(6, svd_solver="full")  # one for every four rows
+    expected = normalize(pca.fit_transform(rows) / pca.singular_values_**0.25)
+    found = metric.principal(rows)
     np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-6)
-    # A weight counts as copies do.
-    copies = torch.randint(1, 4, (80,))
-    found = teacher_module.whiten(rows, copies.double() / copies.sum()).repeat_interleave(copies, 0)
-    expected = teacher_module.whiten(rows.repeat_interleave(copies, 0))
+
+
+def test_a_weight_counts_as_copies_do():
+    rows, copies = torch.randn(80, 5, dtype=torch.float64), torch.randint(1, 4, (80,))
+    found = metric.principal(rows, copies.double() / copies.sum()).repeat_interleave(copies, 0)
+    expected = metric.principal(rows.repeat_interleave(copies, 0))
     np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-6)
+
+
+def test_refining_matches_scipys_discriminant_analysis():
+    rows = torch.randn(60, 7, dtype=torch.float64) * 0.8 ** torch.arange(7) + 1
+    middle = (rows - rows.mean(0)).numpy()
+    expected = normalize(middle)
+    for _ in range(6):
+        neighbors = graph.nearest(torch.from_numpy(expected), 5, discount_hubs=True)
+        within = sum(np.outer(d, d) for d in (middle[:, None] - middle[neighbors]).reshape(-1, 7))
+        within += 0.1 * np.trace(within) / 7 * np.eye(7)
+        expected = normalize(middle @ eigh(middle.T @ middle, within)[1])
+    found = metric.refined(rows)
+    np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-8)
+
+
+def test_refining_quiets_what_varies_within_every_class():
+    labels = torch.arange(360) % 6
+    kinds = torch.eye(6, dtype=torch.float64)[labels] + 0.1 * unit_rows(360, 6)
+    rows = torch.cat([kinds, 0.7 * torch.randn(360, 4, dtype=torch.float64)], 1)
+    before, after = (guard.separation(x, labels) for x in (F.normalize(rows), metric.refined(rows)))
+    assert before < 0.9 < 0.97 < after
 
 
 @pytest.mark.parametrize("far", [0, 0.4, 1])
 def test_teacher_matches_the_dense_formula(far, monkeypatch):
     monkeypatch.setattr(teacher_module, "rarity", lambda *_: None)  # an even first guess
-    description = Description([unit_rows(64, 9)], [unit_rows(64, 9)], unit_rows(64, 5))
-    teacher = first_teacher(description, far)
-    inner = teacher_module.whiten(description.inner())
-    share = np.cbrt(far)
-    dense = np.hstack([share**0.5 * inner, (1 - share) ** 0.5 * description.outer()])
+    sizes = [Description([unit_rows(64, 9)], [unit_rows(64, 9)], unit_rows(64, 5)) for _ in "ab"]
+    teacher = first_teacher(sizes, far)
+    parts = [each.inner() for each in sizes] + [each.outer() for each in sizes]
+    says = far / 2, far / 2, 0.2 * (1 - far), 0.8 * (1 - far)
+    mixed = [say**0.5 * metric.principal(x) for say, x in zip(says, parts, strict=True) if say]
+    dense = metric.refined(torch.cat(mixed, 1)).numpy()
     links = np.eye(64)[graph.nearest(torch.from_numpy(dense), 3, discount_hubs=True)].sum(1)
-    for _ in range(round(8 * share)):
-        dense = normalize(((links + links.T) / 2 + np.eye(64)) @ dense)
-    dense = normalize(dense - dense.mean(0))
-    weights = 1 / np.exp((dense @ dense.T - 1) / 0.2).sum(1)
+    rounds = [dense]
+    for _ in range(8):
+        rounds.append(normalize(((links + links.T) / 2 + np.eye(64)) @ rounds[-1]))
+    dense, crowds = (normalize(x - x.mean(0)) for x in (rounds[round(1 + 7 * far)], rounds[8]))
+    weights = 1 / np.exp((crowds @ crowds.T - 1) / 0.2).sum(1)
     np.testing.assert_allclose(teacher.weights, weights / weights.sum())
     dense = normalize(dense - np.average(dense, 0, weights))
     similarity = dense @ dense.T

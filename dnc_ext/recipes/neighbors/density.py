@@ -16,9 +16,11 @@ def rarity(output: Tensor, links: Links) -> Tensor:
     """(N,) that sum to 1: a first guess at weights that would make all classes equally common.
 
     Centring spreads a common class over the whole sphere, so this uses two signs that need none. A
-    tight class shows in the raw output. A loose one shows in the graph, whatever its spread.
+    tight class shows in the raw output. A loose one shows in the graph, whatever its spread. Both
+    are noisy, so the root goes half of the way.
     """
-    return _bounded(_meeting(links, output) / _raw_crowding(output, output))
+    weights = _bounded(_meeting(links, output) / _raw_crowding(output, output))
+    return F.normalize(weights.sqrt(), p=1, dim=0)
 
 
 def evening(vectors: Tensor) -> Tensor:

@@ -9,15 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.adapt.division import spatial_convolutions
+from dnc_ext.models import features, trying_size
 from dnc_ext.progress import Progress, counting
 from dnc_ext.training.student import Student
+
+LARGEST_SIDE = 224  # of an enlarged image: most models were trained at this size
+LEAST_GROWTH, MOST_GROWTH = 1.4, 2
 
 View = Callable[[Tensor], Tensor]  # of (N, size, size, C)
 
 VIEWS: dict[str, View] = {
     "upright": lambda pixels: pixels,
     "mirrored": lambda pixels: pixels.flip(2),
-    "upside down": lambda pixels: pixels.flip(1),
     "turned": lambda pixels: pixels.rot90(1, (1, 2)),
 }
 
@@ -37,10 +40,6 @@ class Description:
     def inner(self) -> Tensor:
         """Everything, as unit rows in which each statistic of each layer counts alike."""
         return joined([*self.means, *self.deviations, self.output])
-
-    def late(self) -> Tensor:
-        """As `inner`, but only the output and the means of the network's later half."""
-        return joined([*self.means[len(self.means) // 3 :], self.output])
 
     def subset(self, rows: slice | Tensor) -> "Description":
         means, deviations = (
@@ -64,8 +63,12 @@ def inner_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def describe(
-    student: Student, view: str | View = "upright", progress: Progress = False
+    student: Student,
+    view: str | View = "upright",
+    progress: Progress = False,
+    side: int | None = None,
 ) -> Description:
+    """`side` is that of what `view` returns, if it is not the student's size."""
     shown = VIEWS[view] if isinstance(view, str) else view
     found: list[Tensor] = []  # of one batch
     tables: list[Tensor] = []  # filled in place: small tensors that stay would split the heap
@@ -75,7 +78,9 @@ def describe(
         mean = x.mean((2, 3))
         found.extend((mean, (x.square().mean((2, 3)) - mean.square()).clamp_min(0).sqrt()))
 
-    count, passes = student.images.pass_size, student.images.passes()
+    size = student.spec.size
+    count = max(1, student.images.pass_size * size**2 // (side or size) ** 2)
+    passes = student.images.store.split(count)
     with ExitStack() as hooks:
         for layer in inner_layers(student.model):
             hooks.enter_context(layer.register_forward_pre_hook(note))
@@ -87,6 +92,27 @@ def describe(
             found.clear()
     *statistics, output = tables
     return Description(statistics[::2], statistics[1::2], output)
+
+
+def enlarged(student: Student, progress: Progress = False) -> list[Description]:
+    """One description, of the images at up to twice their side, or none if they are large already.
+
+    A model knows more of things at the scale that it was trained on, though no detail is added.
+    Raises an InputError if the model takes only its own size.
+    """
+    spec = student.spec
+    if (side := min(MOST_GROWTH * spec.size, LARGEST_SIDE)) < LEAST_GROWTH * spec.size:
+        return []
+
+    def view(pixels: Tensor) -> Tensor:
+        planes = pixels.permute(0, 3, 1, 2).float()
+        planes = F.interpolate(planes, side, mode="bicubic", antialias=True)
+        levels = planes.round_().clamp_(0, torch.iinfo(pixels.dtype).max)
+        return levels.to(pixels.dtype).permute(0, 2, 3, 1)
+
+    with torch.no_grad(), trying_size(side):
+        features(student.model, spec.normalize(view(student.images.store[:2])))
+    return [describe(student, view, progress, side)]
 
 
 def centred(rows: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -62,9 +62,9 @@ class Outside:
 
 
 class _Tokens(nn.Module):
-    """A transformer's class token, its mean patch, and the class token after each inner block.
+    """A transformer's class token and mean patch; then each inner block's, and a deviation.
 
-    The mean patch knows textures. Far from photos, the inner tokens know more than the last.
+    The mean patch knows textures. Far from photos, the inner blocks know more than the last.
     """
 
     def __init__(self, transformer: Any) -> None:
@@ -77,7 +77,10 @@ class _Tokens(nn.Module):
             x, blocks - blocks // 4, return_prefix_tokens=True, norm=True, output_fmt="NLC"
         )
         patches = last[:, self.transformer.num_prefix_tokens :]
-        return torch.cat([last[:, 0], patches.mean(1), *(prefix[:, 0] for _, prefix in inner)], 1)
+        parts = [last[:, 0], patches.mean(1)]
+        for patches, prefix in inner:
+            parts += [prefix[:, 0], patches.mean(1), patches.std(1, correction=0)]
+        return torch.cat(parts, 1)
 
 
 def _pooled(model: Any, size: int | None) -> nn.Module:

@@ -7,22 +7,29 @@ from torch import Tensor
 
 from dnc_ext import distributed
 from dnc_ext.devices import upload
+from dnc_ext.errors import InputError
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.advice import Advice
 from dnc_ext.recipes.neighbors.anchors import BATCH_SHARE, MOST_COLLAGES, Anchors
 from dnc_ext.recipes.neighbors.bands import BANDS_FAR, with_false_colours
-from dnc_ext.recipes.neighbors.describe import VIEWS, Description, centred, describe
+from dnc_ext.recipes.neighbors.describe import (
+    MOST_GROWTH,
+    Description,
+    centred,
+    describe,
+    enlarged,
+)
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import far_of, judge
-from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, inner_share, next_teacher
+from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher, outer
 from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student
 
 NEAR_STEPS, FAR_STEPS = 60, 300
-NEAR_RATE, FAR_RATE = 0.003, 0.042  # for scales of size 1
+NEAR_RATE, FAR_RATE = 0.006, 0.042  # for scales of size 1
 ANCHOR_WEIGHT = 1.25  # when far = 1
 REVIEWS = (0.25, 0.55)  # the shares of the steps after which the guard and the teacher look again
 LEAST_STEPS_TO_REVIEW = 40
@@ -45,13 +52,19 @@ class Neighbors(ScaledRecipe):
         self.advice = advice = advice or Advice()
         upright, mirrored = look("upright"), look("mirrored")
         rows = distinct(upright.outer(), mirrored.outer())
-        found = asdict(judge(upright, mirrored, rows))
+        flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
+        own, notes = upright.averaged_with(mirrored) if flip else upright, []
+        try:
+            larger = enlarged(student, settings.progress)
+        except InputError as error:
+            larger, notes = [], [f"The teacher saw no enlarged images, since {error}."]
+        found = asdict(judge(upright, mirrored, [own, *larger], rows))
         found["far"] = max(found["far"], BANDS_FAR if student.spec.visible else 0)
         found |= {} if settings.far is None else {"far": float(settings.far)}
         # Rank 0's, and that of the run that resumes: another device's rounding can move it.
         found = distributed.shared({key: settings.earlier.get(key, found[key]) for key in found})
         self.far = found["far"]
-        self.inward = inner_share(self.far) > 0.5  # whether the inner layers lead the teacher
+        self.inward = self.far > 0.5  # whether the inner layers lead the teacher
         # An outside model has news even of a near domain.
         self.effort = 1.0 if advice.features else self.far
         if not settings.steps_given:
@@ -59,6 +72,7 @@ class Neighbors(ScaledRecipe):
             settings = replace(settings, steps=min(round(steps), settings.steps))
         super().__init__(student, settings)
         self.findings.update(found)
+        self.notes += notes
         self.inputs["teacher"] = advice.teacher
         self.learning_rate = NEAR_RATE + (FAR_RATE - NEAR_RATE) * self.effort
         self.learning_rate *= typical_scale(student.model)
@@ -66,26 +80,23 @@ class Neighbors(ScaledRecipe):
         pairs = rows[sure_pairs(*(centred(view.output[rows]) for view in (upright, mirrored)))]
         # Near the source, the weights move too little to forget.
         self.anchors = Anchors(student, settings, upright.output) if self.effort else None
-        flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
-        description = upright.averaged_with(mirrored) if flip else upright
         del upright, mirrored
-        if rotate or (flip and self.inward):  # more views steady a noisy description
-            others = look("upside down").averaged_with(look("turned")) if flip else look("turned")
-            description = description.averaged_with(others)
-        description = with_false_colours(student, description, rotate or flip, settings.progress)
-        self._adopt(first_teacher(description, self.far, advice.features))
-        if student.spec.visible and len(pairs):  # the added bands may tell a pair apart
-            images, places = pairs.unique(return_inverse=True)
-            pairs = pairs[are_close(self.teacher.vectors[images], places, TIE)]
-        judged = far_of(found["echo"], found["clustering"])  # whatever the user has set
+        if rotate:
+            own = own.averaged_with(look("turned"))
+        own = with_false_colours(student, own, rotate or flip, settings.progress)
+        self._adopt(first_teacher([own, *larger], self.far, advice.features))
+        if larger:  # a pair that the model itself parts, when it looks closer, was not sure
+            pairs = pairs[_close(outer([own, *larger]), pairs)]
+        if student.spec.visible:  # the added bands may tell a pair apart
+            pairs = pairs[_close(self.teacher.vectors, pairs)]
+        judged = far_of(found["echo"], found["lead"])  # whatever the user has set
         self.guard = Guard(student, self._seconded(pairs), found["stability"], judged)
 
     def _seconded(self, pairs: Tensor) -> Tensor:
         """Those that any outside model holds close too: it is there to overrule the others."""
         if not (self.advice.features and len(pairs)):
             return pairs
-        images, places = pairs.unique(return_inverse=True)
-        close = are_close(centred(self.advice.features[0][images]), places, TIE)
+        close = _close(centred(self.advice.features[0]), pairs)
         if (share := close.float().mean().item()) >= LEAST_SECONDED:
             return pairs[close]
         self.notes.append(
@@ -108,7 +119,7 @@ class Neighbors(ScaledRecipe):
     @staticmethod
     def work(images: int, steps: int, batch_size: int) -> float:
         """The most that a training costs, in forward passes of one image."""
-        described = images * (len(VIEWS) + len(REVIEWS)) + MOST_COLLAGES
+        described = images * (2 + MOST_GROWTH**2 + len(REVIEWS)) + MOST_COLLAGES
         return described + steps * batch_size * (2 + BATCH_SHARE) * TRAINING_PASSES
 
     def draw(self, step: int) -> Batch:
@@ -151,7 +162,7 @@ class Neighbors(ScaledRecipe):
             mirrored = self.settings.augmentation.flip and taken < steps / 2
             description = describe(self.student, "mirrored" if mirrored else "upright")
             if description.output.isfinite().all():  # if not, the loop reports the loss
-                self._adopt(next_teacher(self.teacher, description, self.far, self.advice.features))
+                self._adopt(next_teacher(self.teacher, description, self.far))
         return False
 
     def finish(self) -> None:
@@ -180,3 +191,9 @@ class Neighbors(ScaledRecipe):
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self._adopt(Teacher(**state))
+
+
+def _close(vectors: Tensor, pairs: Tensor) -> Tensor:
+    """(pairs,): whether these unit rows hold each pair close, among the paired images."""
+    images, places = pairs.unique(return_inverse=True)
+    return are_close(vectors[images], places, TIE)

@@ -1,22 +1,19 @@
 """The teacher: one vector per image, whose similarities the model's output is taught."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dnc_ext.recipes.neighbors.density import evening, rarity
 from dnc_ext.recipes.neighbors.describe import Description, centred
-from dnc_ext.recipes.neighbors.graph import Links, clustering, nearest, smooth, with_self
+from dnc_ext.recipes.neighbors.graph import Links, nearest, smooth, with_self
+from dnc_ext.recipes.neighbors.metric import clustered, principal, refined
 
-COMPONENTS, SPARE_COMPONENTS = 128, 16
-WHITENING = 0.5  # 0 keeps each component's spread; 1 makes them equal
-SMOOTHING_ROUNDS, OUTSIDE_ROUNDS = 8, 4  # when far = 1; with an outside model
+NEAR_ROUNDS, FAR_ROUNDS = 1, 8  # of smoothing
+ENLARGED_SAY = 0.8  # in the outer description: the output suffers most from small images
 SAY_POWER = 12  # of a description's clustering: 6% more doubles its say
-SAY_NEIGHBORS, SAY_IMAGES = 8, 1500
 
 
 @dataclass(frozen=True)
@@ -26,75 +23,56 @@ class Teacher:
     weights: Tensor | None = None  # (N,): each image's chance in a draw. Version 0.1 stored none
 
 
-def first_teacher(description: Description, far: float, outside: Sequence[Tensor] = ()) -> Teacher:
-    """`outside` holds another model's descriptions, each (N, d)."""
-    rough = _mixed(description, far, outside, None)
-    guess = rarity(description.output, Links(rough, _links(len(rough))))
-    vectors = _vectors(description, far, outside, guess)
-    return _with_partners(vectors, evening(vectors))
-
-
-def next_teacher(
-    earlier: Teacher, description: Description, far: float, outside: Sequence[Tensor] = ()
+def first_teacher(
+    descriptions: Sequence[Description], far: float, outside: Sequence[Tensor] = ()
 ) -> Teacher:
+    """`descriptions` are the model's at each size. `outside` holds another's, each (N, d)."""
+    rough = _mixed(descriptions, far, outside, None)
+    guess = rarity(descriptions[0].output, Links(rough, _links(len(rough))))
+    mixed = _mixed(descriptions, far, outside, guess)
+    weights = evening(_smoothed(mixed, 1, guess))  # with less, a common class is no single crowd
+    return _with_partners(_smoothed(mixed, far, guess), weights)
+
+
+def next_teacher(earlier: Teacher, description: Description, far: float) -> Teacher:
     """`earlier` keeps half of the say, so that a model cannot talk itself into its own errors."""
     weights = earlier.weights
-    vectors = torch.cat([earlier.vectors, _vectors(description, far, outside, weights)], 1)
-    return _with_partners(vectors, weights)
+    vectors = _smoothed(_mixed([description], far, (), weights), far, weights)
+    return _with_partners(torch.cat([earlier.vectors, vectors], 1), weights)
 
 
-def whiten(rows: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The leading principal components, partly evened out, as unit rows.
-
-    A few directions, such as overall colour, would otherwise decide every neighbour. Subspace
-    iteration finds them in time that grows in step with the rows.
-    """
-    if weights is None:
-        weights = rows.new_full((len(rows),), 1 / len(rows))
-    if rows.is_mps:  # which has QR and SVD only in the latest torch
-        return whiten(rows.cpu(), weights.cpu()).to(rows.device)
-    rows = (rows - weights @ rows).mul_(weights.sqrt()[:, None])  # normalising undoes the scale
-    width = min(COMPONENTS + SPARE_COMPONENTS, *rows.shape)
-    basis = torch.randn(len(rows), width, generator=torch.Generator().manual_seed(0)).to(rows)
-    for _ in range(3):
-        basis = torch.linalg.qr(rows @ (rows.T @ basis)).Q
-    left, spread, _ = torch.linalg.svd(basis.T @ rows, full_matrices=False)
-    return F.normalize((basis @ left * spread ** (1 - WHITENING))[:, :COMPONENTS])
+def inner(descriptions: Sequence[Description], weights: Tensor | None = None) -> Tensor:
+    return _shared([(1, principal(each.inner(), weights)) for each in descriptions])
 
 
-def _mixed(
-    description: Description, far: float, outside: Sequence[Tensor], weights: Tensor | None
-) -> Tensor:
-    if outside:  # whichever clusters the images best is mostly the one that knows their classes
-        own = description.inner() if far else description.output
-        whitened = (whiten(rows, weights) for rows in (own, *outside))
-        parts = [(_clustered(rows) ** SAY_POWER, rows) for rows in whitened]
-    else:
-        share = inner_share(far)
-        parts = [(share, whiten(description.inner(), weights))] if far > 0 else []
-        parts += [(1 - share, centred(description.output, weights))] if far < 1 else []
+def outer(descriptions: Sequence[Description], weights: Tensor | None = None) -> Tensor:
+    says = zip((1 - ENLARGED_SAY, ENLARGED_SAY), descriptions, strict=False)
+    return _shared([(say, principal(each.outer(), weights)) for say, each in says])
+
+
+def _shared(parts: Sequence[tuple[float, Tensor]]) -> Tensor:
+    """Unit rows, of which each part's unit rows make up its share of the say."""
     total = sum(say for say, _ in parts)
     return torch.cat([(say / total) ** 0.5 * rows for say, rows in parts], 1)
 
 
-def inner_share(far: float) -> float:
-    """In doubt, the inner layers lead: too much of them costs a few points, too little a dozen."""
-    return far ** (1 / 3)
-
-
-def _clustered(rows: Tensor) -> float:
-    """Above 0. With very few rows, all descriptions tie."""
-    rows = rows[:: math.ceil(len(rows) / SAY_IMAGES)]
-    count = min(SAY_NEIGHBORS, len(rows) // 4)
-    return max(clustering(nearest(rows, count)), 0.01) if count > 1 else 1.0
-
-
-def _vectors(
-    description: Description, far: float, outside: Sequence[Tensor], weights: Tensor | None
+def _mixed(
+    descriptions: Sequence[Description],
+    far: float,
+    outside: Sequence[Tensor],
+    weights: Tensor | None,
 ) -> Tensor:
-    mixed = _mixed(description, far, outside, weights)
-    rounds = OUTSIDE_ROUNDS if outside else round(SMOOTHING_ROUNDS * inner_share(far))
-    return centred(smooth(mixed, _links(len(mixed)), rounds), weights)
+    kinds = (far, inner), (1 - far, outer)
+    own = _shared([(say, kind(descriptions, weights)) for say, kind in kinds if say])
+    if outside:  # whichever clusters the images best is mostly the one that knows their classes
+        parts = [own, *(principal(rows, weights) for rows in outside)]
+        own = _shared([(clustered(refined(rows, weights)) ** SAY_POWER, rows) for rows in parts])
+    return refined(own, weights)
+
+
+def _smoothed(rows: Tensor, far: float, weights: Tensor | None) -> Tensor:
+    rounds = round(NEAR_ROUNDS + (FAR_ROUNDS - NEAR_ROUNDS) * far)
+    return centred(smooth(rows, _links(len(rows)), rounds), weights)
 
 
 def _links(images: int) -> int:
