@@ -106,6 +106,11 @@ def test_a_damaged_file_is_named_and_ignored(hopper, text):
         assert choose(TINY, hopper) == COMPOSED
 
 
+def test_the_shipped_timings_are_of_these_sources():
+    """If not, tune again on that card, and copy the file that `dnc tune` names."""
+    assert timings.read(timings.SHIPPED / "sm90x132.json").costs
+
+
 def test_the_shipped_timings_name_only_kernels_that_take_the_layer(hopper):
     for path in timings.SHIPPED.glob("sm90*.json"):
         for (precision, *layer), batches in json.loads(path.read_text())["layers"]:

@@ -181,10 +181,45 @@ def test_small_images_are_described_enlarged_too(images, size, side):
         torch.testing.assert_close(description.output, expected, atol=5e-3, rtol=0)
 
 
-def test_a_model_of_one_size_trains_and_says_what_it_missed(images):
-    model = small_model("norm")
-    training = run(nn.Sequential(*model[:-2], nn.Flatten(), nn.Linear(256, 8)), images)
-    assert "no enlarged images, since the model cannot take images of size 16" in training.notes[0]
+class Then(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def refusing(x):
+    if x.shape[2] > 4:
+        raise ValueError("Not my size.")
+    return x
+
+
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [
+        (lambda x: x.flatten(1) @ torch.eye(256), "cannot be multiplied"),
+        (lambda x: x.reshape(-1, 256), "it gives 8 rows for 2 images."),
+        (lambda x: x / (x.shape[2] == 4), "not finite."),
+        (refusing, ": Not my size."),
+    ],
+)
+def test_a_model_of_one_size_trains_and_says_what_it_missed(images, end, cause):
+    note = run(nn.Sequential(*small_model("norm")[:-2], Then(end)), images).notes[0]
+    assert "no enlarged images, since the model cannot take images of size 16" in note
+    assert cause in note
+    assert ".." not in note
+
+
+def test_features_that_are_not_finite_are_refused(images):
+    with pytest.raises(DncError, match="finite"):
+        run(small_model().append(Then(lambda x: x / 0)), images)
+
+
+def test_thirty_copies_of_one_image_train():
+    with pytest.warns(UserWarning, match="blank or the same"):
+        assert np.isfinite(run(small_model(), load_digits().subset([0] * 30)).losses).all()
 
 
 def test_a_farther_domain_gets_more_steps_and_a_higher_rate():

@@ -109,6 +109,16 @@ def test_the_description_that_clusters_has_the_say():
         assert (labels[partners[:, :9]] == labels[:, None]).all()
 
 
+@pytest.mark.parametrize("scale", [1, 1e30])
+@pytest.mark.parametrize("classes", [3, 10])
+def test_a_teacher_of_one_vector_a_class_has_the_say(classes, scale):
+    labels = torch.arange(600) % classes
+    own = (unit_rows(60, 8).repeat_interleave(10, 0) + 0.5 * unit_rows(600, 8)).float()
+    outside = [scale * F.one_hot(labels).float()]
+    partners = first_teacher([Description([own], [], own)], 1, outside).partners
+    assert (labels[partners] == labels[:, None]).float().mean() > 0.95
+
+
 def test_a_well_spread_choice_holds_the_rare_classes():
     rows, labels = skewed()
     chosen = density.well_spread(rows, 80)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.adapt.division import spatial_convolutions
-from dnc_ext.models import features, trying_size
+from dnc_ext.errors import InputError, first_line, out_of_memory
+from dnc_ext.models import features
 from dnc_ext.progress import Progress, counting
 from dnc_ext.training.student import Student
 
@@ -110,9 +111,19 @@ def enlarged(student: Student, progress: Progress = False) -> list[Description]:
         levels = planes.round_().clamp_(0, torch.iinfo(pixels.dtype).max)
         return levels.to(pixels.dtype).permute(0, 2, 3, 1)
 
-    with torch.no_grad(), trying_size(side):
-        features(student.model, spec.normalize(view(student.images.store[:2])))
-    return [describe(student, view, progress, side)]
+    refusal, two = f"the model cannot take images of size {side}", student.images.store[:2]
+    try:
+        with torch.no_grad():
+            tried = features(student.model, spec.normalize(view(two)))
+    except Exception as error:  # each library has its own way to refuse a size
+        if out_of_memory(error):
+            raise
+        raise InputError(f"{refusal}: {first_line(error).rstrip('.')}") from error
+    if len(tried) != len(two):
+        raise InputError(f"{refusal}: it gives {len(tried)} rows for {len(two)} images")
+    if not (found := describe(student, view, progress, side)).output.isfinite().all():
+        raise InputError(f"{refusal}: its features are not finite")
+    return [found]
 
 
 def centred(rows: Tensor, weights: Tensor | None = None) -> Tensor:

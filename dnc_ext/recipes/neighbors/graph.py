@@ -7,17 +7,20 @@ from torch import Tensor
 
 CHUNK_VALUES = 1 << 24  # similarities held at once: 64 MB
 HUB_NEIGHBORS, HUB_DISCOUNT = 10, 0.5
+TIE_BREAK = 1e-3  # in cosine, from the first row to the last
 COPY_REACH = 1.5  # times the usual cosine distance between an image and its mirror
 COPY_DISTANCES = (1e-4, 0.25)  # bounds for images that a mirror leaves alike, or changes wholly
 
 
-def nearest(vectors: Tensor, count: int, discount_hubs: bool = False) -> Tensor:
+def nearest(
+    vectors: Tensor, count: int, discount_hubs: bool = False, break_ties: bool = False
+) -> Tensor:
     """(N, count): each row's most similar other rows, the nearest first.
 
     A hub is close to everything, and would link all clusters. It is discounted by a share of its
-    mean similarity to its own nearest.
+    mean similarity to its own nearest. `break_ties` gives a tie to the earlier row.
     """
-    discount = None
+    discount = torch.linspace(0, TIE_BREAK, len(vectors)).to(vectors) if break_ties else None
     if discount_hubs:
         closest, _ = _search(vectors, min(HUB_NEIGHBORS, len(vectors) - 1), None)
         discount = HUB_DISCOUNT * closest.mean(1)
@@ -88,10 +91,9 @@ class Links:
 
 def smooth(vectors: Tensor, count: int, rounds: int) -> Tensor:
     """Unit rows, after gathering along their `Links` so many times."""
-    if rounds:
-        links = Links(vectors, count)
-        for _ in range(rounds):
-            vectors = F.normalize(links.gather(vectors))
+    links = Links(vectors, count)
+    for _ in range(rounds):
+        vectors = F.normalize(links.gather(vectors))
     return vectors
 
 

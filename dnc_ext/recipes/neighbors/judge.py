@@ -9,13 +9,14 @@ from torch import Tensor
 
 from dnc_ext.recipes.neighbors.describe import Description, centred
 from dnc_ext.recipes.neighbors.graph import nearest, overlap
-from dnc_ext.recipes.neighbors.metric import clustered, refined
+from dnc_ext.recipes.neighbors.metric import clustering_of, refined
 from dnc_ext.recipes.neighbors.teacher import inner, outer
 
 NEIGHBORS = 8
 MOST_IMAGES, PART_IMAGES = 1500, 500  # the echo drifts with the images, so parts are averaged
 ECHO_SAY = 0.6
-NEAR_SCORE, FAR_SCORE = 0.35, 0.45
+DOUBT = 2  # over the root of the images: few give noisy signs, and a long training overfits them
+NEAR_SCORE, FAR_SCORE = 0.28, 0.38
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,10 @@ def judge(
     parts = math.ceil(len(rows) / PART_IMAGES)
     echo = fmean(_echo(upright, mirrored, rows[first::parts], count) for first in range(parts))
     chosen = [description.subset(rows) for description in sizes]
-    lead = math.log(clustered(refined(inner(chosen))) / clustered(refined(outer(chosen))))
-    return Judgement(far_of(echo, lead), stability, echo, lead)
-
-
-def far_of(echo: float, lead: float) -> float:
-    far = (ECHO_SAY * echo + lead - NEAR_SCORE) / (FAR_SCORE - NEAR_SCORE)
-    return min(max(far, 0.0), 1.0)
+    lead = math.log(clustering_of(refined(inner(chosen))) / clustering_of(refined(outer(chosen))))
+    score = ECHO_SAY * echo + lead - DOUBT / len(rows) ** 0.5
+    far = (score - NEAR_SCORE) / (FAR_SCORE - NEAR_SCORE)
+    return Judgement(min(max(far, 0.0), 1.0), stability, echo, lead)
 
 
 def _echo(upright: Description, mirrored: Description, rows: Tensor, count: int) -> float:

@@ -13,7 +13,9 @@ WHITENING = 0.25  # 0 keeps each component's spread; 1 makes them equal
 ROUNDS, NEIGHBORS = 6, 12
 RIDGE = 0.1  # of the mean variance between neighbours
 IMAGES_PER_COMPONENT, IMAGES_PER_NEIGHBOR = 4, 12  # at least
-CLUSTER_NEIGHBORS, CLUSTER_IMAGES = 8, 1500
+CLUSTER_NEIGHBORS = 8
+MOST_IMAGES = 2048  # that are searched, in time that grows with their square
+LEAST_VARIANCE = 1e-6  # of unit rows: under it, neighbours differ only by rounding
 
 
 def principal(rows: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -26,6 +28,7 @@ def principal(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     if rows.is_mps:  # which has QR and SVD only in the latest torch
         return principal(rows.cpu(), weights.cpu()).to(rows.device)
     rows = (rows - weights @ rows).mul_(weights.sqrt()[:, None])  # normalising undoes the scale
+    rows /= max(*map(abs, rows.aminmax()), 1e-30)  # so that no square overflows
     count = min(COMPONENTS, math.ceil(len(rows) / IMAGES_PER_COMPONENT))
     width = min(count + SPARE_COMPONENTS, *rows.shape)
     basis = torch.randn(len(rows), width, generator=torch.Generator().manual_seed(0)).to(rows)
@@ -46,18 +49,23 @@ def refined(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     if rows.is_mps:
         return refined(rows.cpu(), weights.cpu()).to(rows.device)
     rows = rows - weights @ rows
-    found, count = F.normalize(rows), min(NEIGHBORS, len(rows) // IMAGES_PER_NEIGHBOR)
+    stride = math.ceil(len(rows) / MOST_IMAGES)
+    sample, weights = rows[::stride], F.normalize(weights[::stride], p=1, dim=0)
+    count = min(NEIGHBORS, len(sample) // IMAGES_PER_NEIGHBOR)
+    same = torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
+    stretch = same
     for _ in range(ROUNDS if count else 0):
-        steps = rows[:, None] - rows[nearest(found, count, discount_hubs=True)]
-        steps = steps.mul_(weights.sqrt()[:, None, None]).flatten(0, 1)
-        variances, axes = torch.linalg.eigh(steps.T @ steps)
-        floored = (variances + RIDGE * variances.mean()).clamp_min(1e-12)
-        found = F.normalize(rows @ axes * floored.rsqrt())
-    return found
+        neighbors = nearest(F.normalize(sample @ stretch), count, discount_hubs=True)
+        steps = (sample[:, None] - sample[neighbors]).mul_(weights.sqrt()[:, None, None])
+        within = steps.flatten(0, 1).T @ steps.flatten(0, 1)
+        ridge = RIDGE * within.diagonal().mean().clamp_min(LEAST_VARIANCE)
+        variances, axes = torch.linalg.eigh(within + ridge * same)
+        stretch = axes * variances.rsqrt()
+    return F.normalize(rows @ stretch)
 
 
-def clustered(rows: Tensor) -> float:
+def clustering_of(rows: Tensor) -> float:
     """How well unit rows cluster, above 0. With very few rows, all descriptions tie."""
-    rows = rows[:: math.ceil(len(rows) / CLUSTER_IMAGES)]
+    rows = rows[:: math.ceil(len(rows) / MOST_IMAGES)]
     count = min(CLUSTER_NEIGHBORS, len(rows) // 4)
-    return max(clustering(nearest(rows, count)), 0.01) if count > 1 else 1.0
+    return max(clustering(nearest(rows, count, break_ties=True)), 0.01) if count > 1 else 1.0

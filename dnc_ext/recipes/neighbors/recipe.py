@@ -8,6 +8,7 @@ from torch import Tensor
 from dnc_ext import distributed
 from dnc_ext.devices import upload
 from dnc_ext.errors import InputError
+from dnc_ext.inference.embedding import require_finite
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.advice import Advice
 from dnc_ext.recipes.neighbors.anchors import BATCH_SHARE, MOST_COLLAGES, Anchors
@@ -21,7 +22,7 @@ from dnc_ext.recipes.neighbors.describe import (
 )
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
-from dnc_ext.recipes.neighbors.judge import far_of, judge
+from dnc_ext.recipes.neighbors.judge import judge
 from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher, outer
 from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
@@ -51,14 +52,16 @@ class Neighbors(ScaledRecipe):
 
         self.advice = advice = advice or Advice()
         upright, mirrored = look("upright"), look("mirrored")
+        require_finite(upright.output + mirrored.output)
         rows = distinct(upright.outer(), mirrored.outer())
         flip, rotate = settings.augmentation.flip, settings.augmentation.rotate
-        own, notes = upright.averaged_with(mirrored) if flip else upright, []
+        own = upright.averaged_with(mirrored) if flip else upright
         try:
-            larger = enlarged(student, settings.progress)
+            larger, notes = enlarged(student, settings.progress), []
         except InputError as error:
             larger, notes = [], [f"The teacher saw no enlarged images, since {error}."]
         found = asdict(judge(upright, mirrored, [own, *larger], rows))
+        found["judged"] = found["far"]  # whatever the bands or the user make of it
         found["far"] = max(found["far"], BANDS_FAR if student.spec.visible else 0)
         found |= {} if settings.far is None else {"far": float(settings.far)}
         # Rank 0's, and that of the run that resumes: another device's rounding can move it.
@@ -89,8 +92,7 @@ class Neighbors(ScaledRecipe):
             pairs = pairs[_close(outer([own, *larger]), pairs)]
         if student.spec.visible:  # the added bands may tell a pair apart
             pairs = pairs[_close(self.teacher.vectors, pairs)]
-        judged = far_of(found["echo"], found["lead"])  # whatever the user has set
-        self.guard = Guard(student, self._seconded(pairs), found["stability"], judged)
+        self.guard = Guard(student, self._seconded(pairs), found["stability"], found["judged"])
 
     def _seconded(self, pairs: Tensor) -> Tensor:
         """Those that any outside model holds close too: it is there to overrule the others."""

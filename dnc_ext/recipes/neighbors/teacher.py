@@ -9,7 +9,7 @@ from torch import Tensor
 from dnc_ext.recipes.neighbors.density import evening, rarity
 from dnc_ext.recipes.neighbors.describe import Description, centred
 from dnc_ext.recipes.neighbors.graph import Links, nearest, smooth, with_self
-from dnc_ext.recipes.neighbors.metric import clustered, principal, refined
+from dnc_ext.recipes.neighbors.metric import clustering_of, principal, refined
 
 NEAR_ROUNDS, FAR_ROUNDS = 1, 8  # of smoothing
 ENLARGED_SAY = 0.8  # in the outer description: the output suffers most from small images
@@ -30,8 +30,8 @@ def first_teacher(
     rough = _mixed(descriptions, far, outside, None)
     guess = rarity(descriptions[0].output, Links(rough, _links(len(rough))))
     mixed = _mixed(descriptions, far, outside, guess)
-    weights = evening(_smoothed(mixed, 1, guess))  # with less, a common class is no single crowd
-    return _with_partners(_smoothed(mixed, far, guess), weights)
+    crowds = _smoothed(mixed, far=1, weights=guess)  # only so smooth is a common class one crowd
+    return _with_partners(_smoothed(mixed, far, guess), evening(crowds))
 
 
 def next_teacher(earlier: Teacher, description: Description, far: float) -> Teacher:
@@ -42,15 +42,15 @@ def next_teacher(earlier: Teacher, description: Description, far: float) -> Teac
 
 
 def inner(descriptions: Sequence[Description], weights: Tensor | None = None) -> Tensor:
-    return _shared([(1, principal(each.inner(), weights)) for each in descriptions])
+    return _blended([(1, principal(each.inner(), weights)) for each in descriptions])
 
 
 def outer(descriptions: Sequence[Description], weights: Tensor | None = None) -> Tensor:
-    says = zip((1 - ENLARGED_SAY, ENLARGED_SAY), descriptions, strict=False)
-    return _shared([(say, principal(each.outer(), weights)) for say, each in says])
+    says = zip((1 - ENLARGED_SAY, ENLARGED_SAY), descriptions, strict=False)  # or one size
+    return _blended([(say, principal(each.outer(), weights)) for say, each in says])
 
 
-def _shared(parts: Sequence[tuple[float, Tensor]]) -> Tensor:
+def _blended(parts: Sequence[tuple[float, Tensor]]) -> Tensor:
     """Unit rows, of which each part's unit rows make up its share of the say."""
     total = sum(say for say, _ in parts)
     return torch.cat([(say / total) ** 0.5 * rows for say, rows in parts], 1)
@@ -63,10 +63,12 @@ def _mixed(
     weights: Tensor | None,
 ) -> Tensor:
     kinds = (far, inner), (1 - far, outer)
-    own = _shared([(say, kind(descriptions, weights)) for say, kind in kinds if say])
+    own = _blended([(say, kind(descriptions, weights)) for say, kind in kinds if say])
     if outside:  # whichever clusters the images best is mostly the one that knows their classes
         parts = [own, *(principal(rows, weights) for rows in outside)]
-        own = _shared([(clustered(refined(rows, weights)) ** SAY_POWER, rows) for rows in parts])
+        own = _blended(
+            [(clustering_of(refined(rows, weights)) ** SAY_POWER, rows) for rows in parts]
+        )
     return refined(own, weights)
 
 
