@@ -5,12 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 STUDENT_TEMPERATURE = 0.2
-TEACHER_TEMPERATURE = 0.1
 
 
-def neighbor_targets(teacher: Tensor) -> Tensor:
+def neighbor_targets(teacher: Tensor, temperature: float) -> Tensor:
     """(views, views): how much each view should resemble each other one, from unit rows."""
-    return _logits(teacher, TEACHER_TEMPERATURE).softmax(1)
+    return _logits(teacher, temperature).softmax(1)
 
 
 def neighbor_loss(features: Tensor, targets: Tensor) -> Tensor:

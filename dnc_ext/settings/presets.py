@@ -10,15 +10,16 @@ LARGEST_TEACHER_SIZE, PATCH = 224, 14
 
 class Preset(NamedTuple):
     model: str
-    cpu_size: int  # the largest. Small images are not enlarged past LEAST_SIZE
+    cpu_size: int  # the largest. Small images are not enlarged past `least_size`
     gpu_size: int
     max_images: int | None = None
     teacher: str | None = None
     cpu_steps: float | None = None  # a share of a far domain's
+    least_size: int = LEAST_SIZE
 
     def size(self, side: int, on_gpu: bool) -> int:
         """For images whose shorter side is `side`."""
-        nearest = max(LEAST_SIZE, round(side / SIZE_STEP) * SIZE_STEP)
+        nearest = max(self.least_size, round(side / SIZE_STEP) * SIZE_STEP)
         return min(nearest, self.gpu_size if on_gpu else self.cpu_size)
 
     def teacher_size(self, side: int) -> int:
@@ -30,6 +31,12 @@ PRESETS = {
     "quick": Preset(DEFAULT_MODEL, 64, 128),
     "balanced": Preset(DEFAULT_MODEL, 128, 224, MOST_IMAGES // 2),
     "best": Preset(
-        "convnext_tiny.fb_in22k", 128, 224, MOST_IMAGES, "vit_small_patch14_dinov2", cpu_steps=0.5
+        "convnext_tiny.fb_in22k",
+        128,
+        224,
+        MOST_IMAGES,
+        "vit_small_patch14_dinov2",
+        cpu_steps=0.5,
+        least_size=128,
     ),
 }

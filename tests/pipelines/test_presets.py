@@ -23,7 +23,7 @@ DINO = "vit_small_patch14_dinov2"
         ({"preset": "balanced"}, 28, "cpu", {"size": 64}),
         ({"preset": "balanced"}, 100, "cpu", {"size": 96}),
         ({"preset": "balanced"}, 500, "cuda", {"size": 224}),
-        ({"preset": "best"}, 64, "cpu", {"size": 64, "teacher": DINO, "teacher_size": 126}),
+        ({"preset": "best"}, 64, "cpu", {"size": 128, "teacher": DINO, "teacher_size": 126}),
         ({"preset": "best", "size": 32}, 128, "cpu", {"size": 32, "teacher_size": 224, "steps": 1}),
         ({"preset": "best"}, 500, "cuda", {"size": 224, "steps": None}),
         ({"preset": "best", "model": DEFAULT_MODEL}, 64, "cpu", {"model": DEFAULT_MODEL}),

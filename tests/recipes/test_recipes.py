@@ -214,7 +214,7 @@ def test_neighbor_loss_matches_scipy():
     student = normalize(features - features.mean(0))
     targets = softmax(off_diagonal((teacher @ teacher.T).numpy()) / 0.1, 1)
     expected = -(targets * log_softmax(off_diagonal(student @ student.T) / 0.2, 1)).sum(1).mean()
-    assert neighbor_loss(features, neighbor_targets(teacher)).item() == pytest.approx(expected)
+    assert neighbor_loss(features, neighbor_targets(teacher, 0.1)).item() == pytest.approx(expected)
 
 
 def test_nt_xent_matches_the_papers_formula():
@@ -226,6 +226,9 @@ def test_nt_xent_matches_the_papers_formula():
 
 def test_losses_survive_half_precision_and_zero_features():
     features = torch.zeros(4, 3, dtype=torch.float16)
-    for loss in nt_xent(features, 0.07), neighbor_loss(features, neighbor_targets(torch.eye(4))):
+    for loss in (
+        nt_xent(features, 0.07),
+        neighbor_loss(features, neighbor_targets(torch.eye(4), 0.1)),
+    ):
         assert loss.dtype == torch.float32
         assert loss.item() == pytest.approx(np.log(3))

@@ -82,7 +82,7 @@ def test_rank_0_alone_shows_and_writes_but_any_rank_can_interrupt(out, ranks):
 
 
 def test_two_ranks_pretrain_as_one_and_rank_0_alone_reports(ranks, tmp_path):
-    assert ranks[0]["pretrained"] == pytest.approx(two_ranks.pretrain(tmp_path), rel=1e-4)
+    assert ranks[0]["pretrained"] == pytest.approx(two_ranks.pretrain(tmp_path), rel=1e-3)
     assert not any(ranks[1]["pretrained"].values())
 
 

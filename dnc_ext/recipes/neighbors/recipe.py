@@ -32,7 +32,8 @@ from dnc_ext.training.student import Student
 NEAR_STEPS, FAR_STEPS = 60, 300
 NEAR_RATE, FAR_RATE = 0.006, 0.042  # for scales of size 1
 ANCHOR_WEIGHT = 1.25  # when far = 1
-REVIEWS = (0.25, 0.55)  # the shares of the steps after which the guard and the teacher look again
+NEAR_TEMPERATURE, FAR_TEMPERATURE = 0.2, 0.1  # of the teacher: sharp targets erase more
+REVIEW = 0.4  # the share of the steps after which the guard and the teacher look again
 LEAST_STEPS_TO_REVIEW = 40
 IMAGES_PER_STEP = 14  # past the usual bank, the steps grow with the images
 LEAST_SECONDED = 0.25  # of the surest pairs; chance is about 0.03
@@ -67,7 +68,7 @@ class Neighbors(ScaledRecipe):
         # Rank 0's, and that of the run that resumes: another device's rounding can move it.
         found = distributed.shared({key: settings.earlier.get(key, found[key]) for key in found})
         self.far = found["far"]
-        self.inward = self.far > 0.5  # whether the inner layers lead the teacher
+        self.temperature = NEAR_TEMPERATURE + (FAR_TEMPERATURE - NEAR_TEMPERATURE) * self.far
         # An outside model has news even of a near domain.
         self.effort = 1.0 if advice.features else self.far
         if not settings.steps_given:
@@ -121,7 +122,7 @@ class Neighbors(ScaledRecipe):
     @staticmethod
     def work(images: int, steps: int, batch_size: int) -> float:
         """The most that a training costs, in forward passes of one image."""
-        described = images * (2 + MOST_GROWTH**2 + len(REVIEWS)) + MOST_COLLAGES
+        described = images * (3 + MOST_GROWTH**2) + MOST_COLLAGES
         return described + steps * batch_size * (2 + BATCH_SHARE) * TRAINING_PASSES
 
     def draw(self, step: int) -> Batch:
@@ -130,7 +131,8 @@ class Neighbors(ScaledRecipe):
         firsts = upload(rng.choice(images, count, False, self.chances), self.student.device)
         ranks = upload(rng.integers(choices, size=count), self.student.device)
         index = torch.cat([firsts, self.teacher.partners[firsts, ranks]])
-        batch = {"index": index, "targets": neighbor_targets(self.teacher.vectors[index])}
+        targets = neighbor_targets(self.teacher.vectors[index], self.temperature)
+        batch = {"index": index, "targets": targets}
         return batch | {"anchors": self.anchors.draw(step)} if self.anchors else batch
 
     def pass_views(self) -> int:
@@ -150,7 +152,7 @@ class Neighbors(ScaledRecipe):
 
     def after_step(self, step: int) -> bool:
         steps, taken = self.settings.steps, step + 1
-        if steps < LEAST_STEPS_TO_REVIEW or taken not in (round(r * steps) for r in REVIEWS):
+        if steps < LEAST_STEPS_TO_REVIEW or taken != round(REVIEW * steps):
             return False
         watching = self.guard.active and self.advice.support is None
         if watching and self.guard.agreement() < self.guard.floor - STOP_MARGIN:
@@ -159,10 +161,9 @@ class Neighbors(ScaledRecipe):
                 "surest neighbours."
             )
             return True
-        if self.inward:
-            # Each review takes another view, which averages them at no cost.
-            mirrored = self.settings.augmentation.flip and taken < steps / 2
-            description = describe(self.student, "mirrored" if mirrored else "upright")
+        if self.far > 0.5:  # the inner layers lead the teacher, and have learnt since
+            view = "mirrored" if self.settings.augmentation.flip else "upright"
+            description = describe(self.student, view)
             if description.output.isfinite().all():  # if not, the loop reports the loss
                 self._adopt(next_teacher(self.teacher, description, self.far))
         return False
