@@ -230,6 +230,11 @@ def test_a_farther_domain_gets_more_steps_and_a_higher_rate():
     assert all(np.less(effort(0), effort(1)))
 
 
+def test_few_images_move_the_model_less(images):
+    few, more = (run(small_model(), images.split(n)[0], far=0).learning_rate for n in (10, 30))
+    assert few == pytest.approx(more / 3)
+
+
 def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
     rng = np.random.default_rng(99)
     pictures = torch.from_numpy(np.stack([collage(rng, SIZE) for _ in range(50)]))

@@ -31,6 +31,7 @@ from dnc_ext.training.student import Student
 
 NEAR_STEPS, FAR_STEPS = 60, 300
 NEAR_RATE, FAR_RATE = 0.006, 0.042  # for scales of size 1
+FULL_RATE_IMAGES = 200  # fewer show too little of the domain to move the model far
 ANCHOR_WEIGHT = 1.25  # when far = 1
 NEAR_TEMPERATURE, FAR_TEMPERATURE = 0.2, 0.1  # of the teacher: sharp targets erase more
 REVIEW = 0.4  # the share of the steps after which the guard and the teacher look again
@@ -79,7 +80,7 @@ class Neighbors(ScaledRecipe):
         self.notes += notes
         self.inputs["teacher"] = advice.teacher
         self.learning_rate = NEAR_RATE + (FAR_RATE - NEAR_RATE) * self.effort
-        self.learning_rate *= typical_scale(student.model)
+        self.learning_rate *= typical_scale(student.model) * min(1, len(student) / FULL_RATE_IMAGES)
         self.length = upright.output.norm(dim=1).mean().item()
         pairs = rows[sure_pairs(*(centred(view.output[rows]) for view in (upright, mirrored)))]
         # Near the source, the weights move too little to forget.
