@@ -28,7 +28,7 @@ def principal(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     if rows.is_mps:  # which has QR and SVD only in the latest torch
         return principal(rows.cpu(), weights.cpu()).to(rows.device)
     rows = (rows - weights @ rows).mul_(weights.sqrt()[:, None])  # normalising undoes the scale
-    rows /= max(*map(abs, rows.aminmax()), 1e-30)  # so that no square overflows
+    rows /= torch.linalg.vector_norm(rows, torch.inf).clamp_min(1e-30)  # lest a square overflow
     count = min(COMPONENTS, math.ceil(len(rows) / IMAGES_PER_COMPONENT))
     width = min(count + SPARE_COMPONENTS, *rows.shape)
     basis = torch.randn(len(rows), width, generator=torch.Generator().manual_seed(0)).to(rows)
