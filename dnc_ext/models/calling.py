@@ -45,11 +45,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def trying_size(size: int) -> Iterator[None]:
-    """Around a first call of the model on images of this size."""
+def trying_size(size: int, *refusals: type[Exception]) -> Iterator[None]:
+    """Around a first call of the model at this size. `refusals` add to torch's and timm's."""
     try:
         yield
-    except (RuntimeError, AssertionError) as error:  # timm asserts a fixed input size
+    except (RuntimeError, AssertionError, *refusals) as error:  # timm asserts a fixed input size
         if out_of_memory(error):
             raise
         raise InputError(

@@ -51,9 +51,10 @@ def announce(job: MakingAdapter, model: nn.Module, teacher: Outside | None, imag
     text = " ".join(f"--{name} {value}" for name, value in picked.items() if value)
     if job.recipe == "neighbors":
         steps = job.steps or Neighbors.default_steps(bank, 0)
-        work = Neighbors.work(bank, steps, job.batch_size or Neighbors.batch_size)
+        size = models.input_spec_of(model, job.size).size
+        work = Neighbors.work(bank, steps, job.batch_size or Neighbors.batch_size, size)
         work += images if job.max_images and bank < images else 0
-        seconds = work * _seconds_an_image(model, job.size)
+        seconds = work * _seconds_an_image(model, size)
         if teacher and (outside := teacher.model_for(models.device_of(model))) is not None:
             seconds += bank * _seconds_an_image(outside, teacher.size)
         text += f"; up to {steps:,} steps, in about {max(1, round(seconds / 60)):,} min"
@@ -61,7 +62,7 @@ def announce(job: MakingAdapter, model: nn.Module, teacher: Outside | None, imag
 
 
 @torch.no_grad()
-def _seconds_an_image(model: nn.Module, size: int | None) -> float:
+def _seconds_an_image(model: nn.Module, size: int) -> float:
     spec, device = models.input_spec_of(model, size), models.device_of(model)
     count = max(2, TRIAL_PIXELS * (1 if device.type == "cpu" else 16) // spec.size**2)
     shape = count, spec.size, spec.size, spec.channels

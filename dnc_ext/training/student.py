@@ -18,6 +18,11 @@ from dnc_ext.progress import Progress, counting
 PASS_PIXELS = 128 * 64 * 64  # in a batch on a CPU; a GPU takes 16 times as many
 
 
+def pass_size(side: int, device: torch.device) -> int:
+    """The images in a batch that needs no gradient."""
+    return max(1, PASS_PIXELS * (16 if device.type == "cuda" else 1) // side**2)
+
+
 class Views:
     """A set of images on the training device, and the views of them that a model sees."""
 
@@ -26,8 +31,7 @@ class Views:
     ) -> None:
         self.store = (PixelStore(pixels) if isinstance(pixels, Tensor) else pixels).to(device)
         self.affine, self.dtype = spec.affine().to(device), dtype
-        # The images in a batch that needs no gradient.
-        self.pass_size = max(1, PASS_PIXELS * (16 if device.type == "cuda" else 1) // spec.size**2)
+        self.pass_size = pass_size(spec.size, device)
 
     def __len__(self) -> int:
         return len(self.store)

@@ -60,5 +60,4 @@ def _meeting(links: Links, like: Tensor) -> Tensor:
 
 
 def _bounded(weights: Tensor) -> Tensor:
-    weights = weights.nan_to_num(1)  # of features that are all alike
     return F.normalize(weights.clamp(max=MOST_WEIGHT * weights.median()), p=1, dim=0)

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.adapt.division import spatial_convolutions
-from dnc_ext.errors import InputError, first_line, out_of_memory
-from dnc_ext.models import features
+from dnc_ext.errors import InputError
+from dnc_ext.inference.embedding import require_finite
+from dnc_ext.models import features, trying_size
 from dnc_ext.progress import Progress, counting
-from dnc_ext.training.student import Student
+from dnc_ext.training.student import Student, pass_size
 
 LARGEST_SIDE = 224  # of an enlarged image: most models were trained at this size
 LEAST_GROWTH, MOST_GROWTH = 1.4, 2
@@ -79,8 +80,7 @@ def describe(
         mean = x.mean((2, 3))
         found.extend((mean, (x.square().mean((2, 3)) - mean.square()).clamp_min(0).sqrt()))
 
-    size = student.spec.size
-    count = max(1, student.images.pass_size * size**2 // (side or size) ** 2)
+    count = pass_size(side or student.spec.size, student.device)
     passes = student.images.store.split(count)
     with ExitStack() as hooks:
         for layer in inner_layers(student.model):
@@ -95,14 +95,20 @@ def describe(
     return Description(statistics[::2], statistics[1::2], output)
 
 
+def enlarged_side(size: int) -> int:
+    """0 for images that are large already."""
+    side = min(MOST_GROWTH * size, LARGEST_SIDE)
+    return side if side >= LEAST_GROWTH * size else 0
+
+
 def enlarged(student: Student, progress: Progress = False) -> list[Description]:
-    """One description, of the images at up to twice their side, or none if they are large already.
+    """One description, of the images at their `enlarged_side`, or none.
 
     A model knows more of things at the scale that it was trained on, though no detail is added.
     Raises an InputError if the model takes only its own size.
     """
     spec = student.spec
-    if (side := min(MOST_GROWTH * spec.size, LARGEST_SIDE)) < LEAST_GROWTH * spec.size:
+    if not (side := enlarged_side(spec.size)):
         return []
 
     def view(pixels: Tensor) -> Tensor:
@@ -111,18 +117,15 @@ def enlarged(student: Student, progress: Progress = False) -> list[Description]:
         levels = planes.round_().clamp_(0, torch.iinfo(pixels.dtype).max)
         return levels.to(pixels.dtype).permute(0, 2, 3, 1)
 
-    refusal, two = f"the model cannot take images of size {side}", student.images.store[:2]
-    try:
+    two = student.images.store[:2]
+    with trying_size(side, Exception):  # each library has its own way to refuse a size
         with torch.no_grad():
-            tried = features(student.model, spec.normalize(view(two)))
-    except Exception as error:  # each library has its own way to refuse a size
-        if out_of_memory(error):
-            raise
-        raise InputError(f"{refusal}: {first_line(error).rstrip('.')}") from error
-    if len(tried) != len(two):
-        raise InputError(f"{refusal}: it gives {len(tried)} rows for {len(two)} images")
-    if not (found := describe(student, view, progress, side)).output.isfinite().all():
-        raise InputError(f"{refusal}: its features are not finite")
+            rows = len(features(student.model, spec.normalize(view(two))))
+        if rows != len(two):
+            raise InputError(f"it gives {rows} rows for {len(two)} images")
+    found = describe(student, view, progress, side)
+    with trying_size(side, InputError):
+        require_finite(found.output)
     return [found]
 
 

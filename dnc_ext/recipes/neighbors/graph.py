@@ -23,7 +23,7 @@ def nearest(
     discount = torch.linspace(0, TIE_BREAK, len(vectors)).to(vectors) if break_ties else None
     if discount_hubs:
         closest, _ = _search(vectors, min(HUB_NEIGHBORS, len(vectors) - 1), None)
-        discount = HUB_DISCOUNT * closest.mean(1)
+        discount = HUB_DISCOUNT * closest.mean(1) + (0 if discount is None else discount)
     return _search(vectors, count, discount)[1]
 
 
@@ -88,13 +88,11 @@ class Links:
         linked += F.embedding_bag(self.choosers, values, self.offsets, mode="sum")
         return values + linked / 2
 
-
-def smooth(vectors: Tensor, count: int, rounds: int) -> Tensor:
-    """Unit rows, after gathering along their `Links` so many times."""
-    links = Links(vectors, count)
-    for _ in range(rounds):
-        vectors = F.normalize(links.gather(vectors))
-    return vectors
+    def smooth(self, vectors: Tensor, rounds: int) -> Tensor:
+        """Unit rows, after gathering so many times."""
+        for _ in range(rounds):
+            vectors = F.normalize(self.gather(vectors))
+        return vectors
 
 
 def _own_index(neighbors: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ from dnc_ext.recipes.neighbors.advice import Advice
 from dnc_ext.recipes.neighbors.anchors import BATCH_SHARE, MOST_COLLAGES, Anchors
 from dnc_ext.recipes.neighbors.bands import BANDS_FAR, with_false_colours
 from dnc_ext.recipes.neighbors.describe import (
-    MOST_GROWTH,
     Description,
     centred,
     describe,
     enlarged,
+    enlarged_side,
 )
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
@@ -61,7 +61,8 @@ class Neighbors(ScaledRecipe):
         try:
             larger, notes = enlarged(student, settings.progress), []
         except InputError as error:
-            larger, notes = [], [f"The teacher saw no enlarged images, since {error}."]
+            cause = str(error).rstrip(".")
+            larger, notes = [], [f"The teacher saw no enlarged images, since {cause}."]
         found = asdict(judge(upright, mirrored, [own, *larger], rows))
         found["judged"] = found["far"]  # whatever the bands or the user make of it
         found["far"] = max(found["far"], BANDS_FAR if student.spec.visible else 0)
@@ -121,9 +122,9 @@ class Neighbors(ScaledRecipe):
         return min(images, max(FAR_STEPS, images // IMAGES_PER_STEP))
 
     @staticmethod
-    def work(images: int, steps: int, batch_size: int) -> float:
-        """The most that a training costs, in forward passes of one image."""
-        described = images * (3 + MOST_GROWTH**2) + MOST_COLLAGES
+    def work(images: int, steps: int, batch_size: int, size: int) -> float:
+        """The most that a training asks of the model, in forward passes of one image."""
+        described = images * (3 + (enlarged_side(size) / size) ** 2) + MOST_COLLAGES
         return described + steps * batch_size * (2 + BATCH_SHARE) * TRAINING_PASSES
 
     def draw(self, step: int) -> Batch:

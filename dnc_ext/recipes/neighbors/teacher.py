@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dnc_ext.recipes.neighbors.density import evening, rarity
 from dnc_ext.recipes.neighbors.describe import Description, centred
-from dnc_ext.recipes.neighbors.graph import Links, nearest, smooth, with_self
+from dnc_ext.recipes.neighbors.graph import Links, nearest, with_self
 from dnc_ext.recipes.neighbors.metric import clustering_of, principal, refined
 
 NEAR_ROUNDS, FAR_ROUNDS = 1, 8  # of smoothing
@@ -28,16 +28,19 @@ def first_teacher(
 ) -> Teacher:
     """`descriptions` are the model's at each size. `outside` holds another's, each (N, d)."""
     rough = _mixed(descriptions, far, outside, None)
-    guess = rarity(descriptions[0].output, Links(rough, _links(len(rough))))
+    guess = rarity(descriptions[0].output, _links(rough))
     mixed = _mixed(descriptions, far, outside, guess)
-    crowds = _smoothed(mixed, far=1, weights=guess)  # only so smooth is a common class one crowd
-    return _with_partners(_smoothed(mixed, far, guess), evening(crowds))
+    links, rounds = _links(mixed), _rounds(far)
+    vectors = links.smooth(mixed, rounds)
+    crowds = links.smooth(vectors, FAR_ROUNDS - rounds)  # only so is a common class one crowd
+    return _with_partners(centred(vectors, guess), evening(centred(crowds, guess)))
 
 
 def next_teacher(earlier: Teacher, description: Description, far: float) -> Teacher:
     """`earlier` keeps half of the say, so that a model cannot talk itself into its own errors."""
     weights = earlier.weights
-    vectors = _smoothed(_mixed([description], far, (), weights), far, weights)
+    mixed = _mixed([description], far, (), weights)
+    vectors = centred(_links(mixed).smooth(mixed, _rounds(far)), weights)
     return _with_partners(torch.cat([earlier.vectors, vectors], 1), weights)
 
 
@@ -72,13 +75,12 @@ def _mixed(
     return refined(own, weights)
 
 
-def _smoothed(rows: Tensor, far: float, weights: Tensor | None) -> Tensor:
-    rounds = round(NEAR_ROUNDS + (FAR_ROUNDS - NEAR_ROUNDS) * far)
-    return centred(smooth(rows, _links(len(rows)), rounds), weights)
+def _rounds(far: float) -> int:
+    return round(NEAR_ROUNDS + (FAR_ROUNDS - NEAR_ROUNDS) * far)
 
 
-def _links(images: int) -> int:
-    return round(images ** (1 / 3)) // 2 + 1
+def _links(rows: Tensor) -> Links:
+    return Links(rows, round(len(rows) ** (1 / 3)) // 2 + 1)
 
 
 def _with_partners(vectors: Tensor, weights: Tensor | None) -> Teacher:
