@@ -230,6 +230,21 @@ def test_a_farther_domain_gets_more_steps_and_a_higher_rate():
     assert all(np.less(effort(0), effort(1)))
 
 
+def test_images_past_the_usual_bank_get_more_steps():
+    steps = [neighbors.Neighbors.default_steps(count, 32) for count in (40, 1350, 4096, 8000)]
+    assert steps == [40, 300, 300, 1601]
+
+
+@pytest.mark.parametrize("skew", [0.0, 1.0])
+def test_a_skewed_folder_is_reported_and_keeps_its_first_teacher(images, skew, monkeypatch):
+    monkeypatch.setattr("dnc_ext.recipes.neighbors.teacher.skew_of", lambda *_: skew)
+    recipe = make_step(small_model(), images, "neighbors", steps=40, far=1).recipe
+    first = recipe.teacher
+    recipe.after_step(15)
+    assert recipe.findings["skew"] == skew
+    assert (recipe.teacher is first) == any("one kind" in n for n in recipe.notes) == bool(skew)
+
+
 def test_few_images_move_the_model_less(images):
     few, more = (run(small_model(), images.split(n)[0], far=0).learning_rate for n in (10, 30))
     assert few == pytest.approx(more / 3)

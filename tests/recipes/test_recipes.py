@@ -93,12 +93,12 @@ def skewed():
 
 @pytest.mark.parametrize("far", [0, 1])
 def test_the_draw_evens_out_a_common_class_and_leaves_even_ones(far):
-    def shares(rows, labels):
-        return torch.bincount(labels, first_teacher([Description([rows], [], rows)], far).weights)
-
     rows, labels = skewed()
-    assert shares(rows, labels)[0] < 0.4
-    assert shares(rows[400:], labels[400:] - 1).tolist() == pytest.approx([0.1] * 10, abs=0.04)
+    uneven, even = (first_teacher([Description([x], [], x)], far) for x in (rows, rows[400:]))
+    assert (uneven.skew, even.skew) == (1, 0)
+    assert torch.bincount(labels, uneven.weights)[0] < 0.2
+    shares = torch.bincount(labels[400:] - 1, even.weights)
+    assert shares.tolist() == pytest.approx([0.1] * 10, abs=0.04)
 
 
 def test_the_description_that_clusters_has_the_say():
@@ -172,8 +172,12 @@ def test_refining_quiets_what_varies_within_every_class():
     assert before < 0.9 < 0.97 < after
 
 
-@pytest.mark.parametrize("far", [0, 0.4, 1])
-def test_teacher_matches_the_dense_formula(far, monkeypatch):
+@pytest.mark.parametrize(
+    ("far", "skew", "smoothings"),
+    [(0, 0, 1), (0.4, 0, 4), (1, 0, 8), (1, 0.3, 6), (1, 1, 2), (0, 1, 1)],
+)
+def test_teacher_matches_the_dense_formula(far, skew, smoothings, monkeypatch):
+    monkeypatch.setattr(teacher_module, "skew_of", lambda *_: skew)
     monkeypatch.setattr(teacher_module, "rarity", lambda *_: None)  # an even first guess
     sizes = [Description([unit_rows(64, 9)], [unit_rows(64, 9)], unit_rows(64, 5)) for _ in "ab"]
     teacher = first_teacher(sizes, far)
@@ -185,9 +189,11 @@ def test_teacher_matches_the_dense_formula(far, monkeypatch):
     rounds = [dense]
     for _ in range(8):
         rounds.append(normalize(((links + links.T) / 2 + np.eye(64)) @ rounds[-1]))
-    dense, crowds = (normalize(x - x.mean(0)) for x in (rounds[round(1 + 7 * far)], rounds[8]))
+    dense, crowds = (normalize(x - x.mean(0)) for x in (rounds[smoothings], rounds[8]))
     weights = 1 / np.exp((crowds @ crowds.T - 1) / 0.2).sum(1)
-    np.testing.assert_allclose(teacher.weights, weights / weights.sum())
+    sharp = np.minimum(weights, np.quantile(weights, 0.85)) ** 3
+    weights = (1 - skew) * weights / weights.sum() + skew * sharp / sharp.sum()
+    np.testing.assert_allclose(teacher.weights, weights)
     dense = normalize(dense - np.average(dense, 0, weights))
     similarity = dense @ dense.T
     np.testing.assert_allclose(teacher.vectors @ teacher.vectors.T, similarity, atol=1e-10)

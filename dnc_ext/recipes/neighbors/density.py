@@ -10,6 +10,9 @@ WALK_STEPS, WALKERS = 8, 128
 BANDWIDTH = 0.2  # in cosine distance, for rows that are centred
 SAMPLE_IMAGES = 2048  # of a large set, to count the crowding by
 MOST_WEIGHT = 16  # times the median: an outlier is no class
+RARE_QUANTILE = 0.85  # of the weights: the middle of the rare classes, if one class is common
+EVEN_RATIO, SKEWED_RATIO = 3.5, 6  # of that quantile to the median, in `skew_of`
+SHARPNESS = 3
 
 
 def rarity(output: Tensor, links: Links) -> Tensor:
@@ -26,6 +29,19 @@ def rarity(output: Tensor, links: Links) -> Tensor:
 def evening(vectors: Tensor) -> Tensor:
     """(N,) that sum to 1: the inverse of each centred unit row's `crowding`."""
     return _bounded(1 / _crowding(vectors, vectors, BANDWIDTH))
+
+
+def skew_of(weights: Tensor, links: Links) -> float:
+    """From 0 to 1: how surely most images are one crowd, and many others are in small ones."""
+    rareness = weights * _meeting(links, weights)
+    ratio = (rareness.quantile(RARE_QUANTILE) / rareness.median()).item()
+    return min(max((ratio - EVEN_RATIO) / (SKEWED_RATIO - EVEN_RATIO), 0.0), 1.0)
+
+
+def sharpened(weights: Tensor, skew: float) -> Tensor:
+    """A common class spreads out, and so seems less crowded than it is. The rarest count alike."""
+    sharp = (weights / weights.quantile(RARE_QUANTILE)).clamp(max=1) ** SHARPNESS
+    return weights.lerp(F.normalize(sharp, p=1, dim=0), skew)
 
 
 def well_spread(output: Tensor, count: int) -> list[int]:

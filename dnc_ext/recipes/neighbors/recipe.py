@@ -23,7 +23,7 @@ from dnc_ext.recipes.neighbors.describe import (
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import judge
-from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher, outer
+from dnc_ext.recipes.neighbors.teacher import SURE_SKEW, Teacher, first_teacher, next_teacher, outer
 from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
@@ -36,7 +36,7 @@ ANCHOR_WEIGHT = 1.25  # when far = 1
 NEAR_TEMPERATURE, FAR_TEMPERATURE = 0.2, 0.1  # of the teacher: sharp targets erase more
 REVIEW = 0.4  # the share of the steps after which the guard and the teacher look again
 LEAST_STEPS_TO_REVIEW = 40
-IMAGES_PER_STEP = 14  # past the usual bank, the steps grow with the images
+IMAGES_PER_STEP = 3  # past the usual bank: without more steps, more images gain nothing
 LEAST_SECONDED = 0.25  # of the surest pairs; chance is about 0.03
 TIE = 1e-5  # in cosine: a teacher may give a whole class one vector
 TRAINING_PASSES = 2.5  # what a view costs in a step, in forward passes
@@ -91,6 +91,12 @@ class Neighbors(ScaledRecipe):
             own = own.averaged_with(look("turned"))
         own = with_false_colours(student, own, rotate or flip, settings.progress)
         self._adopt(first_teacher([own, *larger], self.far, advice.features))
+        self.skew = distributed.shared(settings.earlier.get("skew", self.teacher.skew))
+        self.findings["skew"] = self.skew
+        if self.skew > SURE_SKEW:
+            self.notes.append(
+                "Most images seem to be of one kind, so the others are drawn more often."
+            )
         if larger:  # a pair that the model itself parts, when it looks closer, was not sure
             pairs = pairs[_close(outer([own, *larger]), pairs)]
         if student.spec.visible:  # the added bands may tell a pair apart
@@ -119,7 +125,7 @@ class Neighbors(ScaledRecipe):
     @staticmethod
     def default_steps(images: int, batch_size: int) -> int:
         """The most; a nearer domain takes fewer."""
-        return min(images, max(FAR_STEPS, images // IMAGES_PER_STEP))
+        return min(images, FAR_STEPS + max(0, images - Neighbors.max_images) // IMAGES_PER_STEP)
 
     @staticmethod
     def work(images: int, steps: int, batch_size: int, size: int) -> float:
@@ -163,7 +169,8 @@ class Neighbors(ScaledRecipe):
                 "surest neighbours."
             )
             return True
-        if self.far > 0.5:  # the inner layers lead the teacher, and have learnt since
+        # The inner layers lead the teacher, and have learnt since; if skewed, also its errors.
+        if self.far > 0.5 and self.skew <= SURE_SKEW:
             view = "mirrored" if self.settings.augmentation.flip else "upright"
             description = describe(self.student, view)
             if description.output.isfinite().all():  # if not, the loop reports the loss
@@ -192,7 +199,7 @@ class Neighbors(ScaledRecipe):
             )
 
     def state(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self.teacher).items() if value is not None}
+        return {name: value for name, value in vars(self.teacher).items() if torch.is_tensor(value)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self._adopt(Teacher(**state))

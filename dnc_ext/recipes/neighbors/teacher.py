@@ -1,17 +1,19 @@
 """The teacher: one vector per image, whose similarities the model's output is taught."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from dnc_ext.recipes.neighbors.density import evening, rarity
+from dnc_ext.recipes.neighbors.density import evening, rarity, sharpened, skew_of
 from dnc_ext.recipes.neighbors.describe import Description, centred
 from dnc_ext.recipes.neighbors.graph import Links, nearest, with_self
 from dnc_ext.recipes.neighbors.metric import clustering_of, principal, refined
 
 NEAR_ROUNDS, FAR_ROUNDS = 1, 8  # of smoothing
+SURE_SKEW = 0.5
+SKEWED_ROUNDS = 2  # at most: a common class seeps into a rare one along every link
 ENLARGED_SAY = 0.8  # in the outer description: the output suffers most from small images
 SAY_POWER = 12  # of a description's clustering: 6% more doubles its say
 
@@ -21,6 +23,7 @@ class Teacher:
     vectors: Tensor  # (N, d), centred, of unit length
     partners: Tensor  # (N, 1 + √N): each image, and its nearest
     weights: Tensor | None = None  # (N,): each image's chance in a draw. Version 0.1 stored none
+    skew: float = 0.0  # of the first teacher's images, from 0 to 1
 
 
 def first_teacher(
@@ -28,12 +31,16 @@ def first_teacher(
 ) -> Teacher:
     """`descriptions` are the model's at each size. `outside` holds another's, each (N, d)."""
     rough = _mixed(descriptions, far, outside, None)
-    guess = rarity(descriptions[0].output, _links(rough))
-    mixed = _mixed(descriptions, far, outside, guess)
-    links, rounds = _links(mixed), _rounds(far)
-    vectors = links.smooth(mixed, rounds)
-    crowds = links.smooth(vectors, FAR_ROUNDS - rounds)  # only so is a common class one crowd
-    return _with_partners(centred(vectors, guess), evening(centred(crowds, guess)))
+    guess = rarity(descriptions[0].output, rough_links := _links(rough))
+    rows = _mixed(descriptions, far, outside, guess)
+    links = _links(rows)
+    crowds = links.smooth(rows, FAR_ROUNDS)  # only so smooth is a common class one crowd
+    weights = evening(centred(crowds, guess))
+    if (skew := skew_of(weights, links)) > SURE_SKEW:
+        rows, links = rough, rough_links  # the guess slights a rare class that is like the common
+    rounds = min(_rounds(far), round(FAR_ROUNDS + (SKEWED_ROUNDS - FAR_ROUNDS) * skew))
+    vectors = centred(links.smooth(rows, rounds), guess)
+    return replace(_with_partners(vectors, sharpened(weights, skew)), skew=skew)
 
 
 def next_teacher(earlier: Teacher, description: Description, far: float) -> Teacher:
