@@ -242,7 +242,18 @@ def test_a_skewed_folder_is_reported_and_keeps_its_first_teacher(images, skew, m
     first = recipe.teacher
     recipe.after_step(15)
     assert recipe.findings["skew"] == skew
-    assert (recipe.teacher is first) == any("one kind" in n for n in recipe.notes) == bool(skew)
+    assert (recipe.teacher is first) == any("seem rare" in n for n in recipe.notes) == bool(skew)
+
+
+@pytest.mark.parametrize(("earlier", "skew"), [({"far": 1.0}, 0), ({"skew": 0.7}, 0.7)])
+def test_a_resumed_run_keeps_the_skew_of_its_teacher(images, earlier, skew, monkeypatch):
+    monkeypatch.setattr("dnc_ext.recipes.neighbors.teacher.skew_of", lambda *_: 1.0)
+    assert make_step(small_model(), images, "neighbors", earlier=earlier).recipe.skew == skew
+
+
+def test_only_small_images_cost_an_enlarged_pass():
+    small, large = (neighbors.Neighbors.work(100, 10, 8, size) for size in (64, 224))
+    assert small - large == 4 * 100
 
 
 def test_few_images_move_the_model_less(images):

@@ -96,9 +96,17 @@ def test_the_draw_evens_out_a_common_class_and_leaves_even_ones(far):
     rows, labels = skewed()
     uneven, even = (first_teacher([Description([x], [], x)], far) for x in (rows, rows[400:]))
     assert (uneven.skew, even.skew) == (1, 0)
-    assert torch.bincount(labels, uneven.weights)[0] < 0.2
+    assert 1 / 11 < torch.bincount(labels, uneven.weights)[0] < 0.2
     shares = torch.bincount(labels[400:] - 1, even.weights)
     assert shares.tolist() == pytest.approx([0.1] * 10, abs=0.04)
+
+
+def test_bursts_of_near_copies_are_no_rare_classes():
+    rows = unit_rows(5, 32).repeat(70, 1) + 0.5 * unit_rows(350, 32)
+    rows = torch.cat([rows, rows[:20].repeat(8, 1) + 0.01 * unit_rows(160, 32)])
+    sizes = [Description([rows], [], rows)]
+    assert first_teacher(sizes, 1, originals=torch.arange(350)).skew == 0
+    assert first_teacher(sizes, 1).skew > 0.5
 
 
 def test_the_description_that_clusters_has_the_say():
@@ -191,7 +199,7 @@ def test_teacher_matches_the_dense_formula(far, skew, smoothings, monkeypatch):
         rounds.append(normalize(((links + links.T) / 2 + np.eye(64)) @ rounds[-1]))
     dense, crowds = (normalize(x - x.mean(0)) for x in (rounds[smoothings], rounds[8]))
     weights = 1 / np.exp((crowds @ crowds.T - 1) / 0.2).sum(1)
-    sharp = np.minimum(weights, np.quantile(weights, 0.85)) ** 3
+    sharp = np.clip((weights / np.quantile(weights, 0.85)) ** 3, 1 / 32, 1)
     weights = (1 - skew) * weights / weights.sum() + skew * sharp / sharp.sum()
     np.testing.assert_allclose(teacher.weights, weights)
     dense = normalize(dense - np.average(dense, 0, weights))

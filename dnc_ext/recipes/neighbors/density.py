@@ -12,7 +12,7 @@ SAMPLE_IMAGES = 2048  # of a large set, to count the crowding by
 MOST_WEIGHT = 16  # times the median: an outlier is no class
 RARE_QUANTILE = 0.85  # of the weights: the middle of the rare classes, if one class is common
 EVEN_RATIO, SKEWED_RATIO = 3.5, 6  # of that quantile to the median, in `skew_of`
-SHARPNESS = 3
+SHARPNESS, LEAST_SHARP = 3, 1 / 32  # without a floor, a tight common class would never be drawn
 
 
 def rarity(output: Tensor, links: Links) -> Tensor:
@@ -31,16 +31,16 @@ def evening(vectors: Tensor) -> Tensor:
     return _bounded(1 / _crowding(vectors, vectors, BANDWIDTH))
 
 
-def skew_of(weights: Tensor, links: Links) -> float:
-    """From 0 to 1: how surely most images are one crowd, and many others are in small ones."""
-    rareness = weights * _meeting(links, weights)
+def skew_of(weights: Tensor, links: Links, rows: Tensor | slice) -> float:
+    """From 0 to 1: how surely most of `rows` are in large crowds, and many in small ones."""
+    rareness = (weights * _meeting(links, weights))[rows]
     ratio = (rareness.quantile(RARE_QUANTILE) / rareness.median()).item()
     return min(max((ratio - EVEN_RATIO) / (SKEWED_RATIO - EVEN_RATIO), 0.0), 1.0)
 
 
 def sharpened(weights: Tensor, skew: float) -> Tensor:
     """A common class spreads out, and so seems less crowded than it is. The rarest count alike."""
-    sharp = (weights / weights.quantile(RARE_QUANTILE)).clamp(max=1) ** SHARPNESS
+    sharp = ((weights / weights.quantile(RARE_QUANTILE)) ** SHARPNESS).clamp(LEAST_SHARP, 1)
     return weights.lerp(F.normalize(sharp, p=1, dim=0), skew)
 
 

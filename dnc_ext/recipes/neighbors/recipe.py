@@ -23,7 +23,7 @@ from dnc_ext.recipes.neighbors.describe import (
 from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import judge
-from dnc_ext.recipes.neighbors.teacher import SURE_SKEW, Teacher, first_teacher, next_teacher, outer
+from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher, outer
 from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
@@ -36,6 +36,7 @@ ANCHOR_WEIGHT = 1.25  # when far = 1
 NEAR_TEMPERATURE, FAR_TEMPERATURE = 0.2, 0.1  # of the teacher: sharp targets erase more
 REVIEW = 0.4  # the share of the steps after which the guard and the teacher look again
 LEAST_STEPS_TO_REVIEW = 40
+SURE_SKEW = 0.5
 IMAGES_PER_STEP = 3  # past the usual bank: without more steps, more images gain nothing
 LEAST_SECONDED = 0.25  # of the surest pairs; chance is about 0.03
 TIE = 1e-5  # in cosine: a teacher may give a whole class one vector
@@ -90,13 +91,12 @@ class Neighbors(ScaledRecipe):
         if rotate:
             own = own.averaged_with(look("turned"))
         own = with_false_colours(student, own, rotate or flip, settings.progress)
-        self._adopt(first_teacher([own, *larger], self.far, advice.features))
-        self.skew = distributed.shared(settings.earlier.get("skew", self.teacher.skew))
-        self.findings["skew"] = self.skew
+        self._adopt(first_teacher([own, *larger], self.far, advice.features, rows))
+        # A checkpoint brings its own teacher, and version 0.1's knew of no skew.
+        skew = settings.earlier.get("skew", 0.0) if settings.earlier else self.teacher.skew
+        self.skew = self.findings["skew"] = distributed.shared(skew)
         if self.skew > SURE_SKEW:
-            self.notes.append(
-                "Most images seem to be of one kind, so the others are drawn more often."
-            )
+            self.notes.append("Some kinds of image seem rare, so they were drawn more often.")
         if larger:  # a pair that the model itself parts, when it looks closer, was not sure
             pairs = pairs[_close(outer([own, *larger]), pairs)]
         if student.spec.visible:  # the added bands may tell a pair apart

@@ -12,7 +12,6 @@ from dnc_ext.recipes.neighbors.graph import Links, nearest, with_self
 from dnc_ext.recipes.neighbors.metric import clustering_of, principal, refined
 
 NEAR_ROUNDS, FAR_ROUNDS = 1, 8  # of smoothing
-SURE_SKEW = 0.5
 SKEWED_ROUNDS = 2  # at most: a common class seeps into a rare one along every link
 ENLARGED_SAY = 0.8  # in the outer description: the output suffers most from small images
 SAY_POWER = 12  # of a description's clustering: 6% more doubles its say
@@ -27,19 +26,24 @@ class Teacher:
 
 
 def first_teacher(
-    descriptions: Sequence[Description], far: float, outside: Sequence[Tensor] = ()
+    descriptions: Sequence[Description],
+    far: float,
+    outside: Sequence[Tensor] = (),
+    originals: Tensor | slice = slice(None),
 ) -> Teacher:
-    """`descriptions` are the model's at each size. `outside` holds another's, each (N, d)."""
+    """`descriptions` are the model's at each size. `outside` holds another's, each (N, d).
+
+    `originals` are the rows without near copies, of which a burst would pass for a rare class.
+    """
     rough = _mixed(descriptions, far, outside, None)
-    guess = rarity(descriptions[0].output, rough_links := _links(rough))
-    rows = _mixed(descriptions, far, outside, guess)
-    links = _links(rows)
-    crowds = links.smooth(rows, FAR_ROUNDS)  # only so smooth is a common class one crowd
+    guess = rarity(descriptions[0].output, _links(rough))
+    mixed = _mixed(descriptions, far, outside, guess)
+    links = _links(mixed)
+    crowds = links.smooth(mixed, FAR_ROUNDS)  # only so smooth is a common class one crowd
     weights = evening(centred(crowds, guess))
-    if (skew := skew_of(weights, links)) > SURE_SKEW:
-        rows, links = rough, rough_links  # the guess slights a rare class that is like the common
+    skew = skew_of(weights, links, originals)
     rounds = min(_rounds(far), round(FAR_ROUNDS + (SKEWED_ROUNDS - FAR_ROUNDS) * skew))
-    vectors = centred(links.smooth(rows, rounds), guess)
+    vectors = centred(links.smooth(mixed, rounds), guess)
     return replace(_with_partners(vectors, sharpened(weights, skew)), skew=skew)
 
 
