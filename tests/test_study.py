@@ -1,9 +1,11 @@
 """The study of bench/ trains, scores and resumes."""
 
+from functools import partial
+
 import timm
 from safetensors.torch import save_file
 
-from bench.study import running
+from bench.study import running, tables
 from bench.study.__main__ import main
 from bench.study.cases import Case, Folders
 
@@ -25,3 +27,23 @@ def test_the_study_resumes_and_compares_teachers(tmp_path, capsys, monkeypatch):
     pool, test = Case("", 8, 40, "digits", "skew=3").images(Folders(tmp_path, tmp_path))
     assert ((pool.labels == 3).sum(), len(pool)) == (32, 40)
     assert not set(pool.names) & set(test.names)
+
+
+def test_the_summary_has_the_least_gain_and_the_cost_of_judging():
+    def records(*seeds):
+        return [{"centroid": shots} for shots in seeds]
+
+    birds, dtd = (partial(Case, "net", 64, 250, data) for data in ("birds", "dtd"))
+    done = {
+        birds().source: records([50, 70]),
+        birds(): records([52, 68], [56, 70]),
+        birds("far=0"): records([57, 69]),
+        birds("far=1"): records([40, 71]),
+        dtd().source: records([60, 80]),
+        dtd(): records([62, 85]),
+        dtd("far=0"): records([60, 80]),
+    }
+    row = "| net | 64 | 250 | 2 | 3.0 / 2.0 | 2.0 / -1.0 | {} |"
+    assert tables.summary(done, "centroid").endswith(row.format(""))
+    done[dtd("far=1")] = records([61, 85])
+    assert tables.summary(done, "centroid").endswith(row.format("1.0 / 1.0"))

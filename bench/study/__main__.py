@@ -54,7 +54,9 @@ def main(words: list[str] | None = None) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         with ProcessPoolExecutor(given.workers, get_context("spawn")) as workers:
             list(workers.map(do, work))
-    print(tables.results(cases, folders, given.classifier))
+    done = tables.finished(cases, folders)
+    print(tables.summary(done, given.classifier), end="\n\n")
+    print(tables.results(done, given.classifier))
 
 
 if __name__ == "__main__":
