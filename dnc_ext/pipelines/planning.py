@@ -1,7 +1,6 @@
 """What a preset picks for these images on this device, and how long the adaptation will take."""
 
 import logging
-import math
 import time
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -30,12 +29,9 @@ def with_preset(job: Job, images: ImageSet, device: torch.device) -> Job:
         preset, side, on_gpu = PRESETS[job.preset], min(images.tile), device.type != "cpu"
         picked: dict[str, Any] = {"size": preset.size(side, on_gpu)}
         if job.recipe == "neighbors":
-            picked["max_images"] = limit = job.max_images or preset.max_images
+            picked["max_images"] = job.max_images or preset.max_images
             if preset.teacher and not job.teacher:
                 picked |= {"teacher": preset.teacher, "teacher_size": preset.teacher_size(side)}
-            if preset.cpu_steps and not on_gpu:
-                bank = min(len(images), limit or Neighbors.max_images)
-                picked["steps"] = math.ceil(preset.cpu_steps * Neighbors.default_steps(bank, 0))
         job = replace(job, **picked | job.given())
     return replace(job, teacher=None) if job.teacher == "none" else job
 

@@ -14,7 +14,6 @@ class Preset(NamedTuple):
     gpu_size: int
     max_images: int | None = None
     teacher: str | None = None
-    cpu_steps: float | None = None  # a share of a far domain's
     least_size: int = LEAST_SIZE
 
     def size(self, side: int, on_gpu: bool) -> int:
@@ -31,12 +30,6 @@ PRESETS = {
     "quick": Preset(DEFAULT_MODEL, 64, 128),
     "balanced": Preset(DEFAULT_MODEL, 128, 224, MOST_IMAGES // 2),
     "best": Preset(
-        "convnext_tiny.fb_in22k",
-        128,
-        224,
-        MOST_IMAGES,
-        "vit_small_patch14_dinov2",
-        cpu_steps=0.5,
-        least_size=128,
+        "convnext_tiny.fb_in22k", 128, 224, MOST_IMAGES, "vit_small_patch14_dinov2", least_size=128
     ),
 }
