@@ -47,9 +47,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def trying_size(size: int, *refusals: type[Exception]) -> Iterator[None]:
     """Around a first call of the model at this size. `refusals` add to torch's and timm's."""
+    refusals += RuntimeError, AssertionError  # timm asserts a fixed input size
     try:
         yield
-    except (RuntimeError, AssertionError, *refusals) as error:  # timm asserts a fixed input size
+    except refusals as error:
         if out_of_memory(error):
             raise
         raise InputError(

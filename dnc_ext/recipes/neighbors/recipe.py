@@ -202,7 +202,7 @@ class Neighbors(ScaledRecipe):
         return {name: value for name, value in vars(self.teacher).items() if torch.is_tensor(value)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self._adopt(Teacher(**state))
+        self._adopt(Teacher(state["vectors"], state["partners"], state.get("weights")))
 
 
 def _close(vectors: Tensor, pairs: Tensor) -> Tensor:
