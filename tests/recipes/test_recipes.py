@@ -199,7 +199,7 @@ def test_teacher_matches_the_dense_formula(far, skew, smoothings, monkeypatch):
         rounds.append(normalize(((links + links.T) / 2 + np.eye(64)) @ rounds[-1]))
     dense, crowds = (normalize(x - x.mean(0)) for x in (rounds[smoothings], rounds[8]))
     weights = 1 / np.exp((crowds @ crowds.T - 1) / 0.2).sum(1)
-    sharp = np.clip((weights / np.quantile(weights, 0.85)) ** 3, 1 / 32, 1)
+    sharp = np.clip((weights / np.quantile(weights, 0.85, method="nearest")) ** 3, 1 / 32, 1)
     weights = (1 - skew) * weights / weights.sum() + skew * sharp / sharp.sum()
     np.testing.assert_allclose(teacher.weights, weights)
     dense = normalize(dense - np.average(dense, 0, weights))

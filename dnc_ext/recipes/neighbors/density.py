@@ -34,13 +34,13 @@ def evening(vectors: Tensor) -> Tensor:
 def skew_of(weights: Tensor, links: Links, rows: Tensor | slice) -> float:
     """From 0 to 1: how surely most of `rows` are in large crowds, and many in small ones."""
     rareness = (weights * _meeting(links, weights))[rows]
-    ratio = (rareness.quantile(RARE_QUANTILE) / rareness.median()).item()
+    ratio = (_rare_level(rareness) / rareness.median()).item()
     return min(max((ratio - EVEN_RATIO) / (SKEWED_RATIO - EVEN_RATIO), 0.0), 1.0)
 
 
 def sharpened(weights: Tensor, skew: float) -> Tensor:
     """A common class spreads out, and so seems less crowded than it is. The rarest count alike."""
-    sharp = ((weights / weights.quantile(RARE_QUANTILE)) ** SHARPNESS).clamp(LEAST_SHARP, 1)
+    sharp = ((weights / _rare_level(weights)) ** SHARPNESS).clamp(LEAST_SHARP, 1)
     return weights.lerp(F.normalize(sharp, p=1, dim=0), skew)
 
 
@@ -73,6 +73,11 @@ def _meeting(links: Links, like: Tensor) -> Tensor:
     for _ in range(WALK_STEPS):
         noise = links.gather(noise) / degree
     return noise.square().mean(1)
+
+
+def _rare_level(values: Tensor) -> Tensor:
+    """Their RARE_QUANTILE. `torch.quantile` ranks in float64, which MPS lacks."""
+    return values.sort().values[round(RARE_QUANTILE * (len(values) - 1))]
 
 
 def _bounded(weights: Tensor) -> Tensor:
