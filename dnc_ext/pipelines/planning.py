@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 def with_preset(job: Job, images: ImageSet, device: torch.device) -> Job:
     """The job, with its preset's choice for each setting that was not given."""
     if job.preset:
-        preset, side, on_gpu = PRESETS[job.preset], min(images.tile), device.type != "cpu"
-        picked: dict[str, Any] = {"size": preset.size(side, on_gpu)}
+        preset, side = PRESETS[job.preset], min(images.tile)
+        picked: dict[str, Any] = {"size": preset.size(side, on_gpu=device.type != "cpu")}
         if job.recipe == "neighbors":
-            picked["max_images"] = job.max_images or preset.max_images
+            picked["max_images"] = preset.max_images
             if preset.teacher and not job.teacher:
                 picked |= {"teacher": preset.teacher, "teacher_size": preset.teacher_size(side)}
         job = replace(job, **picked | job.given())
