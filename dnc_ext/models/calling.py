@@ -36,7 +36,12 @@ def dtype_of(model: nn.Module) -> torch.dtype:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Puts the model in eval mode, and afterwards gives each module its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    try:
+        model.eval()
+    except NotImplementedError as error:
+        raise InputError(
+            "the model has no eval mode, as after torch.export; pass the module it was made from"
+        ) from error
     try:
         yield
     finally:

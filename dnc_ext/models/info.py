@@ -53,6 +53,8 @@ class ModelInfo:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside any wrappers of torch.compile, DDP, DataParallel and weight averaging."""
+    if not hasattr(model, "modules"):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     while isinstance(model, WRAPPERS) or type(model).__name__ == "OptimizedModule":
         model = next(model.children())
     return model
