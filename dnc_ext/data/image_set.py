@@ -96,6 +96,12 @@ class ImageSet:
         """(N,) int64 positions in `classes`, or None."""
         return None if isinstance(self._labeling, str) else self.require_labels()
 
+    @property
+    def groups(self) -> list[str | None] | None:
+        """Each image's patient, site or video, where it has one. None if no image has."""
+        groups = [self._source.group(index) for index in self._indices]
+        return groups if any(groups) else None
+
     def require_labels(self) -> Tensor:
         """`labels`, or an error that says why there are none."""
         if isinstance(self._labeling, str):

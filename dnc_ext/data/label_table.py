@@ -39,6 +39,7 @@ class Row(NamedTuple):
     line: int
     file: str
     label: str
+    group: str = ""
 
     @property
     def where(self) -> str:
@@ -50,9 +51,12 @@ def read_labels(
     tables: Sequence[Path],
     file_column: str | None = None,
     class_column: str | None = None,
+    group_column: str | None = None,
 ) -> ListedSource:
     """The images of `folder` to which the tables give a class."""
     given = {"file": file_column, "class": class_column}
+    if group_column:
+        given["group"] = group_column
     rows = [row for table in tables for row in _rows(table, given)]
     if not rows:
         raise InputError(f"{tables[0]} gives no image a class; fill in its class column")
@@ -79,7 +83,7 @@ def read_labels(
     if moved := [folder.names[index] for index in finder.moved]:
         warn(f"found {listed(moved)} by name alone, in other folders than {names} says")
     return ListedSource(
-        Entry(folder.names[index], folder.path(index), composed(classes[row.label]))
+        Entry(folder.names[index], folder.path(index), composed(classes[row.label]), row.group)
         for index, row in firsts.items()
     )
 
@@ -100,7 +104,7 @@ def _rows(table: Path, given: dict[str, str | None]) -> Iterator[Row]:
     try:
         for row in reader:
             cells = [cell.strip().strip(UNSEEN).strip() for cell in row] + [""] * len(header)
-            name, label = (from_cell(cells[position]) for position in positions)
+            name, label, *group = (from_cell(cells[position]) for position in positions)
             if any(cells[len(header) :]):
                 raise InputError(
                     f"line {line} of {table} has more cells than the header; an image has one "
@@ -111,7 +115,7 @@ def _rows(table: Path, given: dict[str, str | None]) -> Iterator[Row]:
                     f"line {line} of {table} has a line break in its class; an image has one class"
                 )
             if label and _titles(row) != header:  # joined tables repeat it
-                yield Row(table, line, name, " ".join(label.split()))
+                yield Row(table, line, name, " ".join(label.split()), *group)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"cannot read line {line} of {table}: {error}") from error

@@ -11,6 +11,7 @@ class Entry(NamedTuple):
     name: str  # splits and episodes follow the names' string order
     path: Path
     label: str
+    group: str = ""
 
 
 class ListedSource(Source):
@@ -22,6 +23,9 @@ class ListedSource(Source):
 
     def path(self, index: int) -> Path:
         return self._entries[index].path
+
+    def group(self, index: int) -> str | None:
+        return self._entries[index].group or None
 
     def labeling(self) -> tuple[list[str], list[int]]:
         positions = {name: label for label, name in enumerate(self.classes)}

@@ -24,6 +24,7 @@ def load_images(
     labels: StrPath | Sequence[StrPath] | None = None,
     file_column: str | None = None,
     class_column: str | None = None,
+    group_column: str | None = None,
     layout: str | None = None,
     skip_bad: bool = False,
     bands: Numbers = None,
@@ -38,6 +39,7 @@ def load_images(
             Or a Dataset or other images, to give them bands or a range.
         labels: A CSV file of file and class, or several. The set has the images that they label.
         file_column, class_column: Their titles, if they are unusual.
+        group_column: The title of their patients, sites or videos, which tests keep together.
         layout: One of the benchmark's data sets, such as "chestx", as its publisher ships it.
         skip_bad: Tries each image now, and leaves out those that cannot be read, with a warning.
             The set's `skipped` has them.
@@ -60,6 +62,8 @@ def load_images(
     tables = [labels] if isinstance(labels, str | os.PathLike) else labels or []
     if (file_column or class_column) and not tables:
         raise InputError("--file-column and --class-column need --labels, the table")
+    if group_column and not tables:
+        raise InputError("--group-column needs --labels, the table that has it")
     if not isinstance(path, str | os.PathLike):
         if tables or layout:
             raise InputError("labels and layout need the path of a folder")
@@ -67,7 +71,8 @@ def load_images(
     elif layout is None:
         folder = FolderSource(Path(path).expanduser())
         paths = [Path(table).expanduser() for table in tables]
-        source = read_labels(folder, paths, file_column, class_column) if paths else folder
+        columns = file_column, class_column, group_column
+        source = read_labels(folder, paths, *columns) if paths else folder
         images = ImageSet(source, reading=reading)
         images.pile = ImageSet(folder) if paths else None
     elif tables:

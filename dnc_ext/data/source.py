@@ -39,6 +39,10 @@ class Source:
         """The classes and each image's position among them, or why there are none."""
         return "nothing gives them a class"
 
+    def group(self, index: int) -> str | None:
+        """The patient, site or video that the image comes from, if a table says."""
+        return None
+
     def path(self, index: int) -> Path | None:
         """The image's file, if it has one."""
         return None

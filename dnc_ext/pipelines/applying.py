@@ -55,7 +55,7 @@ def run_predicting(job: Predict) -> dict[str, Any]:
     }
     with outputs.writing():
         if job.sort_into:
-            place(new.images, job.sort_into, found.classes, link=not job.copy)
+            place(new.images, job.sort_into, found.classes, link=job.link)
         if job.out:
             write_atomically(job.out, predictions_csv(result))
     return result

@@ -20,7 +20,7 @@ from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.inference.prediction import support_classes
 from dnc_ext.ops import native
-from dnc_ext.settings import DEFAULT_MODEL, Adapted, Bands, JobSettings, Labeled
+from dnc_ext.settings import DEFAULT_MODEL, Adapted, Bands, Grouped, JobSettings, Labeled
 
 
 @contextmanager
@@ -52,7 +52,8 @@ def load_labeled(folder: Path, **options: Any) -> ImageSet:
 
 def load_support(folder: Path, job: Labeled) -> ImageSet:
     """By the job's tables and bands. One class alone is refused before a model is loaded."""
-    support_classes(support := load_labeled(folder, **job.given(Labeled, Bands)))
+    tables = Grouped if isinstance(job, Grouped) else Labeled
+    support_classes(support := load_labeled(folder, **job.given(tables, Bands)))
     if not job.labels:
         folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
         for name in sorted(folders - {name.partition("/")[0] for name in support.names}):

@@ -147,6 +147,19 @@ class Labeled(JobSettings):
         return super().result(labels=tables[0] if len(tables) == 1 else tables or None, **resolved)
 
 
+class Grouped(Labeled):
+    """For the commands that hold labeled images out."""
+
+    group_column: str | None = flag(
+        None, "The title of its patients, sites or videos. Each is held out whole.", metavar="TITLE"
+    )
+
+    def __post_init__(self) -> None:
+        if self.group_column and not self.labels:
+            raise InputError("--group-column needs --labels, the table that has it")
+        super().__post_init__()
+
+
 class Tolerant(JobSettings):
     skip_bad: bool = flag(False, "Go on without the images that cannot be read, and list them.")
 
@@ -164,6 +177,11 @@ class Bands(JobSettings):
         metavar="LOW:HIGH",
     )
     window: str | None = flag(None, "A range, as DICOM gives it.", metavar="CENTRE:WIDTH")
+    frames: str | None = flag(
+        None,
+        "What to read of a stack or a video: first (default), middle, max or mean.",
+        one_of("first", "middle", "max", "mean"),
+    )
 
 
 class Published(JobSettings):

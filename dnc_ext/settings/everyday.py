@@ -13,6 +13,7 @@ from dnc_ext.settings import (
     Adapting,
     Bands,
     Embedding,
+    Grouped,
     Kernels,
     Labeled,
     Stepping,
@@ -123,7 +124,7 @@ class Suggest(Supported):
         return super().files
 
 
-class Check(Supported):
+class Check(Supported, Grouped):
     suffixes = (".html",)
 
     images: Path | None = argument(
@@ -145,14 +146,17 @@ class Predict(Supported):
     images: Path = argument("Any tree of images, or one image.")
     out: Path | None = flag(None, "The .csv file. Default: standard output.", metavar="FILE")
     reject: bool = flag(False, "Give no class to an image that resembles no labeled one.")
-    sort_into: Path | None = flag(None, "A new folder, for a link to each by class.", metavar="DIR")
-    copy: bool = flag(False, "Sort copies, not hard links.")
+    sort_into: Path | None = flag(None, "A new folder, for a copy of each by class.", metavar="DIR")
+    link: bool = flag(False, "Sort hard links, which take no room, but are the originals if edited.")
+    copy: bool = flag(False, "Sort copies, as by default.")
 
     def validate(self) -> None:
         if not self.has_labels:
             raise InputError("give the labels: class folders as --support, or a table as --labels")
-        if self.copy and not self.sort_into:
-            raise InputError("--copy needs --sort-into")
+        if (self.copy or self.link) and not self.sort_into:
+            raise InputError(f"--{'copy' if self.copy else 'link'} needs --sort-into")
+        if self.copy and self.link:
+            raise InputError("give --copy or --link, not both")
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -174,7 +178,7 @@ class Map(Labeled, Embedding):
         return self.out, self.out.with_suffix(".png")
 
 
-class Finetune(Labeled, Tolerant, Bands, Stepping, Adapted, WritingWeights):
+class Finetune(Grouped, Tolerant, Bands, Stepping, Adapted, WritingWeights):
     labeled: Path = argument("The labeled images: class folders, or see --labels.")
     out: Path = required("The .safetensors file to write.", "FILE")
     method: str | None = flag(None, "What trains. Default: as in --adapter, or else atoms.")

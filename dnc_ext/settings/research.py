@@ -15,6 +15,7 @@ from dnc_ext.settings import (
     Backbone,
     Bands,
     Embedding,
+    Grouped,
     JobSettings,
     Kernels,
     Labeled,
@@ -59,7 +60,7 @@ class Splitting(JobSettings):
     classifier: str = flag("probe", "probe (the paper's), benchmark-probe, centroid or logistic.")
 
 
-class Run(Labeled, Published, Splitting, MakingAdapter):
+class Run(Grouped, Published, Splitting, MakingAdapter):
     suffixes = ()
 
     data: Path | None = argument(f"{CLASS_FOLDERS} Default: built-in digits.", None)
