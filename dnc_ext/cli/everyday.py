@@ -32,7 +32,7 @@ def check(job: Check, show: Show) -> None:
 
     Example: dnc check labeled --adapter leaves.safetensors --out check.html
     """
-    from dnc_ext.pipelines.labeling import run_checking
+    from dnc_ext.pipelines.checking import run_checking
 
     result = run_checking(job)
     show(result, check_text(result))
