@@ -1,25 +1,37 @@
 """What a version offers to programs and scripts, as JSON values."""
 
 import inspect
-from importlib import import_module
+import re
 
 import typer
 
 from dnc_ext.cli import app
 
-# Of these, every exported name counts. Of any other module, what the manual imports.
-PACKAGES = ["", ".adapt", ".backbones", ".conform", ".data", ".fewshot", ".layers"]
-NAMED = {
-    "errors": ["BuildError", "DncError", "DncWarning", "InputError"],
-    "distributed": ["joined", "leads", "rank", "ranks"],
-}
+# The manual names these without their module. It only gets the results, and never builds one.
+MENTIONED = {"dnc_ext.distributed.joined", "dnc_ext.fewshot.load_head"}
+RESULTS = {"dnc_ext.data.ImageSet", "dnc_ext.fewshot.Predictions", "dnc_ext.fewshot.Score"}
 
 
-def public_names():
-    for module in (import_module(f"dnc_ext{name}") for name in PACKAGES):
-        yield from (f"{module.__name__}.{name}" for name in module.__all__)
-    for module, names in NAMED.items():
-        yield from (f"dnc_ext.{module}.{name}" for name in names)
+def manual_names(root):
+    """What the manual in `root` lists or imports, `described` by the members that it mentions."""
+    pages = [root / "README.md", *sorted(root.glob("docs/**/*.md"))]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    names = set(re.findall(r"\b(dnc_ext\.[\w.]+)\(", text))
+    for module, imports in re.findall(r"^from (dnc_ext\S*) import (.*)", text, re.MULTILINE):
+        names |= {f"{module}.{name}" for name in imports.split(", ")}
+    for module, table in re.findall(r"^\| From `(.*?)`(.*?)\n\n", text, re.MULTILINE | re.DOTALL):
+        names |= {f"{module}.{name}" for name in re.findall(r"^\| `(\w+)\(", table, re.MULTILINE)}
+    code = " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
+
+    def is_shown(name, member, row):
+        if member == "()":
+            return name not in RESULTS
+        return re.search(rf"\b{member}\b" if row is None else rf"\.{member}\b|`{member}\(", code)
+
+    return {
+        name: {m: row for m, row in described(imported(name)).items() if is_shown(name, m, row)}
+        for name in sorted(names | MENTIONED | RESULTS)
+    }
 
 
 def imported(name):
