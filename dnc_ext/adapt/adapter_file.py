@@ -8,7 +8,7 @@ from dnc_ext import archive
 from dnc_ext.files import StrPath
 from dnc_ext.models import InputSpec
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Adapter:
     def as_part(self) -> archive.Part:
         spec = self.info.preprocessing
         manifest = {
-            "format": spec.format,
+            "format": spec.manifest_format,
             **vars(self.info),
-            "preprocessing": spec.as_json() | {"scale": spec.scale},
+            "preprocessing": spec.as_json() | {"scale": spec.scale, "units": spec.units},
             "fingerprint": self.fingerprint,
             "layers": {name: asdict(layer) for name, layer in self.layers.items()},
             "trainable": self.trainable,
@@ -58,7 +58,8 @@ class Adapter:
 def read_adapter(path: StrPath) -> Adapter:
     with archive.reading(path, "adapter", FORMAT) as part:
         manifest = part.manifest
-        spec = InputSpec.from_json({"scale": "image"} | manifest["preprocessing"])
+        unnamed = {"scale": "image", "units": "stored"}  # as before an adapter named them
+        spec = InputSpec.from_json(unnamed | manifest["preprocessing"])
         layers = {
             name: LayerEntry(str(e["kind"]), (l1 := e.get("l1")) and float(l1), e.get("rank"))
             for name, e in manifest["layers"].items()

@@ -10,7 +10,7 @@ from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from dnc_ext.data.dataset import DatasetSource
 from dnc_ext.data.decode.raster import Raster, Request
 from dnc_ext.data.decode.rendering import count_bands
+from dnc_ext.data.levels import levels_of, warn_of_other_levels
 from dnc_ext.data.pixel_store import PixelStore, require_disk
 from dnc_ext.data.ranges import fit_range
 from dnc_ext.data.reading import Reading
@@ -31,13 +32,14 @@ from dnc_ext.data.remarks import Note, Remarks, warn_of_other_depth
 from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, UnreadableImages, first_line, listed, warn
 from dnc_ext.models import InputSpec, input_spec_of
-from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Range
+from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Frames, Range, Units
 from dnc_ext.progress import Progress, counting, progress_bar
 
 MAX_MEMORY_BYTES = 2**27  # of one set at one size, beside a step of 3 GB; more goes to the disk
 MAX_SIZE = 4096
 SPLIT_SEED = 1
 FIRST_FEW = 16
+LEVEL_IMAGES = 32  # of the new ones, whose levels are compared with the support's
 
 
 class ImageSet:
@@ -59,6 +61,7 @@ class ImageSet:
         self._reading = reading or Reading()
         self._stores: dict[Hashable, PixelStore] = {}
         self._ranges: dict[Hashable, tuple[Range, ...] | None] = {}
+        self._band_counts: dict[Hashable, int] = {}
         self._digests: dict[int, bytes] = {}  # shared with the set's parts
         self._whole: ImageSet | None = None  # of a subset, whose pictures are on the whole's scale
         self.pile: ImageSet | None = None  # of a table's images: their folder, which sets the range
@@ -212,7 +215,7 @@ class ImageSet:
         Deep images that have no range from either get one fitted. Of more bands than three, an RGB
         model takes the visible ones, unless a training will `widen` it.
         """
-        spec = self._reading.applied(input_spec_of(model, size), lambda: self._bands)
+        spec = self._reading.applied(input_spec_of(model, size), self._bands)
         return self._fitted(spec if widen or input_spec_of(model).channels > 3 else spec.rgb())
 
     def read_as(self, spec: InputSpec) -> "ImageSet":
@@ -272,9 +275,9 @@ class ImageSet:
         return Remarks(spec, self._reading.tile)
 
     def read_by(self, reading: Reading) -> "ImageSet":
-        twin = copy.copy(self)  # which shares what is decoded
-        twin._reading, twin._whole, twin._digests = reading, None, {}  # so that edits are noticed
-        return twin
+        same = copy.copy(self)  # which shares what is decoded
+        same._reading, same._whole, same._digests = reading, None, {}  # so that edits are noticed
+        return same
 
     def _spec(self, spec: InputSpec | int) -> InputSpec:
         size = spec if isinstance(spec, int) else spec.size
@@ -284,7 +287,7 @@ class ImageSet:
 
     @property
     def _as_it_is(self) -> InputSpec:
-        return self._reading.applied(IMAGENET, lambda: self._bands)
+        return self._reading.applied(IMAGENET, self._bands)
 
     @property
     def _shown(self) -> InputSpec:
@@ -293,19 +296,21 @@ class ImageSet:
     def _fitted(self, spec: InputSpec) -> InputSpec:
         if spec.range or spec.scale == "image":
             return spec
-        if (key := (spec.bands, spec.channels)) not in self._ranges:
+        if (key := (spec.bands, spec.channels, spec.frames, spec.units)) not in self._ranges:
             own = fit_range(self._source, self._shuffled(), spec)
             self._ranges[key] = (own and self.pile and self.pile._fitted(spec).range) or own
         return replace(spec, range=self._ranges[key])
 
-    @cached_property
-    def _bands(self) -> int:
-        return count_bands(self._first())
+    def _bands(self, spec: InputSpec) -> int:
+        if (key := (self._reading.frames or spec.frames, spec.units)) not in self._band_counts:
+            self._band_counts[key] = count_bands(self._first(*key))
+        return self._band_counts[key]
 
-    def _first(self) -> Raster:
+    def _first(self, frames: Frames | None = "first", units: Units = "physical") -> Raster:
         """Of the images that can be read. If the first few cannot, the last one's error."""
         *others, last = self._indices[:FIRST_FEW]
-        request = partial(Request, least=1, as_bands=True, raw=True)
+        request = partial(Request, least=1, as_bands=True, raw=True, slices_as_bands=True)
+        request = partial(request, frames=frames and "first", units=units)
         for index in others:
             with suppress(InputError), self._source.opened(index, request()) as raster:
                 return cast(Raster, raster)
@@ -333,8 +338,8 @@ def alike(model: nn.Module, support: ImageSet, *others: ImageSet) -> list[ImageS
     given, recorded, first = support._reading, input_spec_of(model).bands, support
     flagged = [images for images in others if images._reading.bands == given.bands]
     if flagged and isinstance(bands := given.bands, tuple):
-        count = support._bands
-        differ = any(images._bands != count for images in flagged)
+        count = support._bands(taken := input_spec_of(model))
+        differ = any(images._bands(taken) != count for images in flagged)
         if differ and (max(bands) > count or (recorded and max(recorded) <= count)):
             first = support.read_by(replace(given, bands=None, rgb=None))
         elif recorded and recorded != bands != given.rgb:
@@ -342,15 +347,24 @@ def alike(model: nn.Module, support: ImageSet, *others: ImageSet) -> list[ImageS
             warn(f"the model was adapted on bands {theirs}; reading {ours} in their place")
     spec = first.input_spec(model)
 
+    @cache
+    def known_levels() -> np.ndarray:
+        return levels_of(first._source, first._shuffled(), spec)
+
     def like_first(images: ImageSet) -> ImageSet:
         reading = Reading.of(spec, first._reading.rgb)
         own = given if images in flagged else images._reading
         if own.bands and own.bands != first._reading.bands:
             reading = replace(reading, bands=own.bands, rgb=own.rgb)
-        twin = images.read_by(replace(reading, tile=None if images is first else first.tile))
-        if not spec.range and (own_range := twin.input_spec(model).range):
+        reading = replace(reading, frames=own.frames or spec.frames)
+        read = images.read_by(replace(reading, tile=None if images is first else first.tile))
+        if not spec.range and (own_range := read.input_spec(model).range):
             warn_of_other_depth(own_range)
-        return twin
+        if spec.range and images._source is not first._source:
+            new = levels_of(read._source, read._shuffled()[:LEVEL_IMAGES], read.input_spec(model))
+            if len(new):
+                warn_of_other_levels(known_levels(), new, spec)
+        return read
 
     return [*map(like_first, (first, *others))]
 
@@ -377,7 +391,7 @@ def _file_digest(path: Path) -> bytes:
 
 def _key(spec: InputSpec) -> Hashable:
     """Without the normalisation, so that models which differ only in that share their pixels."""
-    return spec.size, spec.channels, spec.bands, spec.range, spec.scale
+    return spec.size, spec.channels, spec.bands, spec.range, spec.scale, spec.frames, spec.units
 
 
 def _as_bytes(pixels: np.ndarray) -> np.ndarray:

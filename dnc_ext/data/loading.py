@@ -31,6 +31,7 @@ def load_images(
     rgb: Numbers = None,
     range: Numbers = None,
     window: Numbers = None,
+    frames: str | None = None,
 ) -> ImageSet:
     """Finds a set of images. None is decoded yet, unless with `skip_bad`.
 
@@ -48,6 +49,8 @@ def load_images(
         range: Black and white, as (low, high) or one such pair for each band; or "image", to
             stretch each image on its own. By default the model's, or else fitted to the set.
         window: A range as DICOM gives it: (centre, width).
+        frames: What to read of a stack or an animation: "first", "middle", "max" or "mean".
+            By default the model's, or else the first, with a warning.
 
     Returns:
         A set with `len`, `split`, `names`, `classes` and `labels`.
@@ -58,7 +61,7 @@ def load_images(
     Example:
         >>> unlabeled, labeled = load_images("tiles", bands="all", rgb=(4, 3, 2)).split(0.5)
     """
-    reading = Reading.parsed(bands, rgb, range, window)
+    reading = Reading.parsed(bands, rgb, range, window).with_frames(frames)
     tables = [labels] if isinstance(labels, str | os.PathLike) else labels or []
     if (file_column or class_column) and not tables:
         raise InputError("--file-column and --class-column need --labels, the table")

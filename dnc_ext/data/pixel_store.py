@@ -4,11 +4,13 @@ import copy
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from io import BufferedRandom
 from itertools import chain
-from typing import BinaryIO
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from dnc_ext.errors import DncError, InputError, failing_as
 
 GPU_SHARE = 0.25  # of the free memory; the rest is for the step
 UPLOAD_BYTES = 2**26
+DISK_FOLDER = "/var/tmp"  # where there is one, since /tmp is often held in memory
 
 
 class PixelStore:
@@ -27,7 +30,8 @@ class PixelStore:
     since mapped pages count as the process's memory.
     """
 
-    _file: BinaryIO
+    _file: BufferedRandom
+    _seeking: threading.Lock  # threads share the file's position
 
     def __init__(self, pixels: Tensor) -> None:
         self._pixels = pixels  # on the meta device, if they lie in a file
@@ -53,7 +57,7 @@ class PixelStore:
             except BaseException:
                 close()  # or a traceback that is kept, as in a notebook, would keep the room too
                 raise
-        store.device, store._file = torch.device("cpu"), file
+        store.device, store._file, store._seeking = torch.device("cpu"), file, threading.Lock()
         return store
 
     @property
@@ -85,9 +89,10 @@ class PixelStore:
             return self._pixels[index].to(self.device)
         rows = torch.arange(len(self))[index]
         images = torch.empty((rows.numel(), *self.shape[1:]), dtype=self.dtype)
-        with _naming_the_folder():
+        with _naming_the_folder(), self._seeking:
             for row, image in zip(rows.flatten().tolist(), images.numpy(), strict=True):
-                os.preadv(self._file.fileno(), [image], row * image.nbytes)
+                self._file.seek(row * image.nbytes)
+                self._file.readinto(image.data)
         return images.view(*rows.shape, *self.shape[1:]).to(self.device)
 
     def split(self, count: int) -> Iterator[Tensor]:
@@ -105,7 +110,8 @@ def require_disk(needed: int, what: str, remedy: str) -> None:
 
 
 def _folder() -> str:
-    return os.environ.get("TMPDIR") or "/var/tmp"  # /tmp is often held in memory
+    default = DISK_FOLDER if Path(DISK_FOLDER).is_dir() else tempfile.gettempdir()
+    return os.environ.get("TMPDIR") or default
 
 
 def _naming_the_folder() -> AbstractContextManager[None]:

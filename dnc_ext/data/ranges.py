@@ -16,6 +16,7 @@ PERCENTILES = 0.5, 99.5
 MOST_IMAGES, LEAST_IMAGES, MOST_PIXELS = 256, 32, 2**26  # large images are sampled less
 IMAGE_VALUES = 2**15  # taken from each image, over all of its bands
 SPOTTED = 90  # the percentile, over images, of their brightest small object
+WINDOWED = 10  # the percentile, over files, of their windows' ends that the set's window reaches
 FILLED = 1 / 3  # a picture that spans this much of its type's range keeps that range
 
 
@@ -24,16 +25,21 @@ def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple
     the others mean. No-data and bad files are left out.
     """
     samples, peaks, whites, depths = [], [], set(), []
-    for raster, bands in _images(source, shuffled, spec):
+    windows = []
+    for raster, bands in sampled_images(source, shuffled, spec):
         depths.append(bands is not None)
         if raster and bands is not None and not raster.windowed:
-            samples.append(_sample(raster, bands, spec.channels))
+            samples.append(sampled_values(raster, bands, spec.channels))
             peaks.append(_peaks(raster, bands, spec.channels))
             whites.add(1 if bands.dtype.kind == "f" else WHITE_16)
+            if raster.window:
+                windows.append(raster.window)
     if not any(depths) or 2 * sum(depths) < len(depths):
         return None
     if not samples:
         return ((0.0, 1.0),) * spec.channels  # each has its own window
+    if 2 * len(windows) >= len(samples):
+        return (_common_window(windows),) * spec.channels
     white = float(max(whites))
     ranges = [_percentiles(column) for column in np.concatenate(samples).T]
     # Spots and defects cover too little to count in a percentile, but they are what matters.
@@ -46,13 +52,20 @@ def fit_range(source: Source, shuffled: Sequence[int], spec: InputSpec) -> tuple
     return tuple((a, b) if a < b else (min(a, 0.0), max(b, white)) for a, b in ranges)
 
 
-def _images(
+def _common_window(windows: list[Range]) -> Range:
+    """It shows what the files' windows do, such as lungs and soft tissue, but for a stray one."""
+    blacks, whites = zip(*windows, strict=True)
+    black = np.percentile(blacks, WINDOWED, method="lower")
+    return float(black), float(np.percentile(whites, 100 - WINDOWED, method="higher"))
+
+
+def sampled_images(
     source: Source, shuffled: Sequence[int], spec: InputSpec
 ) -> Iterator[tuple[Raster | None, np.ndarray | None]]:
     """Each with its bands if it is deep. Of a file of 8 bits, only the header is read."""
     pixels = 0
     for count, index in enumerate(shuffled[:MOST_IMAGES], 1):
-        request = Request(as_bands=bool(spec.bands), deep_only=True)
+        request = Request.of(spec, deep_only=True)
         with suppress(InputError), source.opened(index, request) as raster:
             bands = bands_of(raster, spec) if raster and raster.deep else None
             pixels += 0 if bands is None else bands[..., 0].size
@@ -63,7 +76,7 @@ def _images(
             return
 
 
-def _sample(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
+def sampled_values(raster: Raster, bands: np.ndarray, channels: int) -> np.ndarray:
     """(pixels, channels), with NaN for what is not known."""
     area, count = bands.shape[0] * bands.shape[1], IMAGE_VALUES // max(channels, 4)
     chosen = np.random.default_rng(0).integers(area, size=count) if area > count else range(area)

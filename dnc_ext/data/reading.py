@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
-from dnc_ext.errors import InputError, warn
-from dnc_ext.models.input_spec import InputSpec, Range, Scale
+from dnc_ext.errors import InputError, require_one_of, warn
+from dnc_ext.models.input_spec import Frames, InputSpec, Range, Scale, Units
 
 MAX_BANDS = 256
 
@@ -23,6 +23,8 @@ class Reading:
     range: tuple[Range, ...] | None = None  # one for all bands, or one for each
     scale: Scale | None = None
     tile: tuple[int, int] | None = None  # the width and height of the support's images
+    frames: Frames | None = None
+    units: Units | None = None
 
     @classmethod
     def parsed(cls, bands: Numbers, rgb: Numbers, range: Numbers, window: Numbers) -> "Reading":
@@ -47,6 +49,11 @@ class Reading:
             return replace(reading, range=spans, scale="given")
         return reading
 
+    def with_frames(self, frames: str | None) -> "Reading":
+        if frames is not None:
+            require_one_of("frames", frames, get_args(Frames))
+        return replace(self, frames=cast(Frames | None, frames))
+
     @classmethod
     def of(cls, spec: InputSpec, shown: tuple[int, ...] | None = None) -> "Reading":
         """`shown` has the bands for a picture, if the model has many and no colours of its own."""
@@ -54,17 +61,19 @@ class Reading:
         if not rgb and len(read := spec.file_bands) > 3:
             rgb = shown if shown and set(shown) <= set(read) else read[:3]
         takes_all = not bands and spec.channels not in (1, 3)
-        return cls("all" if takes_all else bands, rgb, spec.range, spec.scale)
+        reading = cls("all" if takes_all else bands, rgb, spec.range, spec.scale)
+        return replace(reading, frames=spec.frames, units=spec.units)
 
-    def applied(self, spec: InputSpec, count_bands: Callable[[], int]) -> InputSpec:
+    def applied(self, spec: InputSpec, count_bands: Callable[[InputSpec], int]) -> InputSpec:
         """A model's `spec` with these bands and values. It has more channels if an RGB model is
         given more bands.
         """
+        spec = replace(spec, frames=self.frames or spec.frames, units=self.units or spec.units)
         bands = self.bands
         if bands and bands == self.rgb and spec.visible:  # --rgb alone, as the model was adapted
             bands = spec.bands
         if bands == "all":
-            if (count := count_bands()) > MAX_BANDS:
+            if (count := count_bands(spec)) > MAX_BANDS:
                 raise InputError(f"the images have {count} bands, past the limit of {MAX_BANDS}")
             bands = tuple(range(1, count + 1)) if count > 1 or self.rgb else None
             spec = replace(spec, bands=None)
@@ -100,8 +109,9 @@ class Reading:
             return tuple(own.get(channel, fmean(values)) for channel in range(len(bands)))
 
         scale: Scale = "image" if spec.scale == "image" else "fitted"
-        return InputSpec(
-            spec.size, spread(spec.mean), spread(spec.std), bands, visible, None, scale
+        mean, std = spread(spec.mean), spread(spec.std)
+        return replace(
+            spec, mean=mean, std=std, bands=bands, visible=visible, range=None, scale=scale
         )
 
 

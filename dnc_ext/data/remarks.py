@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dnc_ext.data.decode.raster import Raster
+from dnc_ext.data.decode.rendering import has_own_windows
 from dnc_ext.errors import warn
 from dnc_ext.models.input_spec import InputSpec, Range
 
 WIDEST_ASPECT = 8
 SCENE_SIDE, SCENE_SIZES = 512, 3  # a georeferenced image past both is a scene
 SCENE_TILES, TILE_SIDE = 16, 256  # and so is one as large as many of a support's, if they are tiles
-# The share of an image's values. A given range, such as a CT window, may well leave out most.
+# The share of an image's values. A given range or a CT window may well leave out most.
 MOSTLY = {"fitted": 0.5, "given": 0.99, "image": 1.0}
 WHOLE = (0, 1), (0, 65535)  # ranges that mean what 0 to 255 does
 FEW = 0.05  # of a set: so many may lie outside the percentiles that it was fitted to
@@ -21,8 +22,11 @@ TEXTS = {
     "the scale of the other images? --range sets another",
     "stretched": "more than 8 bits, in a set that has 8, so each is stretched on its own; "
     "--range LOW:HIGH gives one scale",
+    "unwindowed": "a scanner's values, in a set whose files each had their own window, so each is "
+    "scaled on its own; --window CENTRE:WIDTH gives one scale",
     "bytes": "8 bits, in a set that has more, so 0 is black and 255 white, whatever its range",
-    "frames": "several frames, of which the first is used",
+    "frames": "several frames, of which the first is used; --frames chooses the first or the "
+    "middle one, or their max or mean",
     "scene": "the size of a scene, but each is squeezed into one input of {size}×{size}; "
     "dnc map classifies a scene tile by tile",
     "shape": f"one side over {WIDEST_ASPECT} times the other, but each is squeezed into a square",
@@ -38,11 +42,12 @@ class Facts(NamedTuple):
     georeferenced: float
     windowed: float
     deep: float
+    medical: float
     outside: float  # the share of its values
 
     @classmethod
     def of(cls, raster: Raster, outside: float) -> "Facts":
-        flags = raster.georeferenced, raster.windowed, raster.deep
+        flags = raster.georeferenced, raster.windowed, raster.deep, raster.medical
         return cls(*raster.size, raster.frames, *flags, outside)
 
 
@@ -59,10 +64,11 @@ class Remarks:
             is_scene = short * long >= SCENE_TILES * tile[0] * tile[1]
         fitted = spec.scale == "fitted" and not image.windowed
         found = {
-            "outside": image.outside > MOSTLY[spec.scale],
+            "outside": image.outside > max(MOSTLY[spec.scale], image.medical * MOSTLY["given"]),
             "stretched": fitted and image.deep and not spec.range,
+            "unwindowed": image.medical and has_own_windows(spec),
             "bytes": fitted and not image.deep and spec.range and spec.range[0] not in WHOLE,
-            "frames": image.frames > 1,
+            "frames": image.frames > 1 and not spec.frames,
             "scene": is_scene,
             "shape": long > WIDEST_ASPECT * short,
         }

@@ -16,7 +16,7 @@ from PIL import Image
 
 from dnc_ext.data.decode import read_file
 from dnc_ext.data.decode.raster import MAX_PIXELS, Raster, Request
-from dnc_ext.data.decode.rendering import render
+from dnc_ext.data.decode.rendering import in_physical_units, render
 from dnc_ext.data.remarks import Facts, Note
 from dnc_ext.errors import InputError, UnreadableImages, first_line
 from dnc_ext.models import InputSpec
@@ -60,7 +60,8 @@ class Source:
         """Any failure, in the block too, becomes one line that names the image."""
         try:
             with request.held:
-                yield self.raster(index, request)
+                raster = self.raster(index, request)
+                yield in_physical_units(raster) if raster and request.physical else raster
         except MemoryError:
             raise
         except Exception as error:  # each decoder has its own types for a damaged file
@@ -72,7 +73,7 @@ class Source:
     def read(self, index: int, spec: InputSpec, note: Note | None = None) -> np.ndarray:
         """(size, size, channels)"""
         least = MAX_PIXELS if self.full_scale else spec.size
-        with self.opened(index, Request(least, bool(spec.bands), spec.scale == "given")) as raster:
+        with self.opened(index, Request.of(spec, least)) as raster:
             assert raster
             pixels, outside = render(raster, spec, partial(self.crop, index))
         if note:

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from dnc_ext.errors import InputError, listed
+from dnc_ext.errors import InputError, listed, require_one_of
 
 DEEP_WHITE = 2**15 - 1  # of decoded images that have a range: torch lacks most of uint16
 
 Range = tuple[float, float]  # the values of black and white
 Scale = Literal["fitted", "given", "image"]
+Frames = Literal["first", "middle", "max", "mean"]
+Units = Literal["physical", "stored"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class InputSpec:
         range: Each channel's black and white. None means 8 bits, until deep images are met.
         scale: A "fitted" range holds for deep images, and a "given" one for all. With "image",
             each deep image is stretched on its own.
+        frames: What is read of a stack or an animation. None is the first frame, with a warning.
+        units: Those of the range. With "physical", a file's scale and offset apply, and CT values
+            ignore their file's window. Adapters of formats 1 and 2 were made with "stored".
 
     Example:
         >>> record_input_spec(model, InputSpec(96, mean=(0.5,) * 3, std=(0.5,) * 3))
@@ -40,6 +45,8 @@ class InputSpec:
     visible: tuple[int, ...] | None = None
     range: tuple[Range, ...] | None = None
     scale: Scale = field(default="fitted", compare=False)
+    frames: Frames | None = None
+    units: Units = field(default="physical", compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or self.size < 1:
@@ -48,6 +55,9 @@ class InputSpec:
             raise InputError("mean, std and any range must each have one entry for each channel")
         if not all(-math.inf < low < high < math.inf for low, high in self.range or ()):
             raise InputError(f"each range must be from a low to a high number, not {self.range}")
+        if self.frames is not None:
+            require_one_of("frames", self.frames, get_args(Frames))
+        require_one_of("units", self.units, get_args(Units))
 
     @property
     def channels(self) -> int:
@@ -60,8 +70,13 @@ class InputSpec:
 
     @property
     def format(self) -> int:
-        """The version of a file that holds this. A reader of version 1 knows only 8-bit RGB."""
+        """The version of an export's input: 1 is 8-bit RGB, and 2 has bands or a range."""
         return 2 if self.bands or self.range or self.channels != 3 else 1
+
+    @property
+    def manifest_format(self) -> int:
+        """The version of a file that holds `as_json`. Readers of 2 know no frames and no units."""
+        return 3 if self.frames or (self.range and self.units == "physical") else self.format
 
     @property
     def file_bands(self) -> tuple[int, ...]:
@@ -94,7 +109,7 @@ class InputSpec:
         return torch.tensor([[1 / std for _, std in pairs], [-mean / std for mean, std in pairs]])
 
     def described(self) -> str:
-        """Its bands and range, in words."""
+        """Its bands, range and frames, in words."""
         numbers, spans = self.rgb().bands, [f"{low:g}:{high:g}" for low, high in self.range or ()]
         shown = numbers and f"band{'s' * (len(numbers) > 1)} {','.join(map(str, numbers))}"
         parts = [
@@ -102,12 +117,15 @@ class InputSpec:
             if self.visible
             else shown,
             spans and f"the {self.scale} range {listed(list(dict.fromkeys(spans)), 3)}",
+            self.frames and f"the {self.frames} of each file's frames",
         ]
         return ", and ".join(part for part in parts if part)
 
     def as_json(self) -> dict[str, Any]:
         """Without the fields that say nothing of 8-bit RGB."""
         fields = {key: value for key, value in vars(self).items() if value is not None}
+        if self.units == _implied_units(fields):
+            del fields["units"]
         return fields if self.range else {k: v for k, v in fields.items() if k != "scale"}
 
     @classmethod
@@ -123,7 +141,14 @@ class InputSpec:
             visible=items("visible", int),
             range=items("range", lambda span: (float(span[0]), float(span[1]))),
             scale=stored.get("scale", "fitted"),
+            frames=stored.get("frames"),
+            units=stored.get("units", _implied_units(stored)),
         )
+
+
+def _implied_units(fields: Mapping[str, Any]) -> Units:
+    """A range that names no units is of format 2."""
+    return "stored" if fields.get("range") else "physical"
 
 
 IMAGENET = InputSpec(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -93,6 +93,7 @@ FILES = {
     "a page per band": (tiff(RGB.transpose(2, 0, 1)), RGB),
     "two bands": (tiff(RGB.transpose(2, 0, 1)[:2]), RGB * [1, 1, 0]),
     "rgb frames": (tiff(np.stack([RGB, GREY_RGB] * 3), "rgb"), RGB),
+    "palette tiff of 8 bits": (tiff(GREY, "palette", colormap=np.uint16(PALETTE.T)), PALETTE[GREY]),
     "white is zero": (tiff(255 - GREY, "miniswhite"), GREY_RGB),
     "one-bit tiff": (tiff(GREY > 127), 255 * (GREY_RGB > 127)),
     "palette tiff": (tiff(GREY, "palette", colormap=deep(PALETTE.T)), PALETTE[GREY]),

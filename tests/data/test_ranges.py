@@ -133,7 +133,10 @@ def test_new_images_take_the_supports_scale(tmp_path):
     for name, level in ("dark", 400), ("bright", 3200):
         alone = load_images(written(tmp_path / name, near(level)))
         assert predict(identity(), support, alone).classes == [name]
-    with pytest.warns(DncWarning, match=r"0\.tif has values mostly outside the range 40\d:326\d"):
+    with (
+        pytest.warns(DncWarning, match="levels differ from the support's"),
+        pytest.warns(DncWarning, match=r"0\.tif has values mostly outside the range 40\d:326\d"),
+    ):
         predict(identity(), support, load_images(written(tmp_path / "far", near(20000))))
 
 

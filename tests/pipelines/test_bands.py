@@ -86,7 +86,7 @@ def test_the_new_bands_train_and_the_visible_ones_stay(wide, weights):
     old, new = source.conv1[0].weight, load_adapter(model, wide).conv1[0].weight
     assert torch.equal(new[:, [3, 2, 1]], old)
     assert new[:, [0, 4, 5, 6]].abs().amax((0, 2, 3)).all()
-    assert peek(wide, "adapter")[0]["format"] == 2  # which release 0.1 refuses
+    assert peek(wide, "adapter")[0]["format"] == 3  # whose units an older reader would ignore
 
 
 def test_each_training_counts_the_added_weights_alike(dnc, tiles, wide, weights, tmp_path):

@@ -27,7 +27,7 @@ def images_among(root: Path, names: Iterable[str]) -> list[str]:
 
 
 def read_file(path: Path, request: Request) -> Raster | None:
-    """The file's first frame. Each decoder raises types of its own for a damaged file."""
+    """Each decoder raises types of its own for a damaged file."""
     if not path.is_file():
         raise InputError("it is not a file, or a link to one")
     with path.open("rb") as file:
@@ -42,7 +42,7 @@ def read_file(path: Path, request: Request) -> Raster | None:
         named = start.startswith((b"\2\0", b"\x08\0")) and path.suffix.lower() in DICOM_SUFFIXES
         if named or dicom.FIRST_TAGS.match(start):  # without a preamble
             return dicom.read_dicom(file, request)
-        if start.startswith(jpeg2000.SIGNATURE) and (raster := jpeg2000.read(file, request)):
+        if start.startswith(jpeg2000.SIGNATURES) and (raster := jpeg2000.read(file, request)):
             return raster
         try:
             return pillow.read_picture(file, request)

@@ -3,6 +3,7 @@
 import importlib
 import math
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from dnc_ext.errors import InputError
+from dnc_ext.models.input_spec import Frames, InputSpec, Range, Units
 
 MAX_PIXELS = 80_000_000
 MAX_SAMPLE_BYTES = 2**30
@@ -30,9 +32,13 @@ class Raster:
     windowed: bool = False  # its file says what is black and white, and those are now 0 and 1
     nodata: float | None = None
     orientation: int = 1  # EXIF's
-    frames: int = 1  # of a DICOM file
+    frames: int = 1  # in the file
     georeferenced: bool = False
     size: tuple[int, int] = (0, 0)  # width and height in the file; a JPEG may be read smaller
+    scales: Sequence[float] = ()  # for each band: a value means value · scale + offset
+    offsets: Sequence[float] = ()
+    medical: bool = False  # DICOM's grey values, to which no window has been applied
+    window: Range | None = None  # the one that their file suggests
 
     def __post_init__(self) -> None:
         if not all(self.size):
@@ -42,6 +48,10 @@ class Raster:
     @property
     def deep(self) -> bool:
         return isinstance(self.samples, np.ndarray) and self.samples.dtype != np.uint8
+
+    @property
+    def scaled(self) -> bool:
+        return any(scale != 1 for scale in self.scales) or any(self.offsets)
 
 
 @dataclass
@@ -53,6 +63,28 @@ class Request:
     raw: bool = False  # whether a range is given, which overrides a DICOM file's own window
     deep_only: bool = False  # whether to give None for 8 bits, from the header alone
     held: ExitStack = field(default_factory=ExitStack)
+    frames: Frames | None = None
+    slices_as_bands: bool = False  # whether bands are expected, which a grey stack may then hold
+    units: Units = "physical"
+    stretched: bool = False  # whether each image gets a range of its own
+
+    @classmethod
+    def of(cls, spec: InputSpec, least: int = MAX_PIXELS, deep_only: bool = False) -> "Request":
+        return cls(
+            least,
+            as_bands=bool(spec.bands),
+            raw=spec.scale == "given",
+            deep_only=deep_only,
+            frames=spec.frames,
+            slices_as_bands=bool(spec.bands) or spec.channels > 3,
+            units=spec.units,
+            stretched=spec.scale == "image",
+        )
+
+    @property
+    def physical(self) -> bool:
+        """Whether values must mean the same in every file, since they will share a range."""
+        return self.units == "physical" and not self.stretched
 
     def claim(self, pixels: int, sample_bytes: int = 0) -> None:
         """Waits until an image of this size may be decoded. Call it once, before decoding."""

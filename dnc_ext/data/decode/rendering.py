@@ -1,6 +1,7 @@
 """From an image's values to the pixels that an `InputSpec` asks for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -26,12 +27,12 @@ def render(raster: Raster, spec: InputSpec, crop: Crop) -> tuple[np.ndarray, flo
         return np.asarray(crop(plane).resize((spec.size,) * 2, Image.Resampling.BILINEAR))
 
     if isinstance(raster.samples, Image.Image) and spec.format == 1:
-        return shaped(_on_white(raster.samples)), 0
+        return shaped(on_white(raster.samples)), 0
     samples = bands_of(raster, spec)
     as_stored = raster.alpha is None and not (raster.deep or raster.inverted or spec.range)
     if as_stored and spec.channels == 3 and samples.shape[2] != 2:  # as fast as a JPEG
         picture = Image.fromarray(samples if samples.shape[2] == 3 else samples[..., 0])
-        return shaped(_on_white(picture)), 0
+        return shaped(on_white(picture)), 0
     ranges = _ranges(raster, samples, spec)
     white, outside = DEEP_WHITE if spec.range else 255, []
 
@@ -50,6 +51,11 @@ def render(raster: Raster, spec: InputSpec, crop: Crop) -> tuple[np.ndarray, flo
     return pixels.round().astype(np.int16) if spec.range else pixels, float(np.mean(outside))
 
 
+def has_own_windows(spec: InputSpec) -> bool:
+    """Whether each image of its set had a window, so that the range says nothing of values."""
+    return spec.scale == "fitted" and set(spec.range or ()) == {(0, 1)}
+
+
 def count_bands(raster: Raster) -> int:
     if isinstance(samples := raster.samples, Image.Image):
         return 4 if samples.mode in ("RGBA", "CMYK") else 3
@@ -61,7 +67,7 @@ def bands_of(raster: Raster, spec: InputSpec) -> np.ndarray:
     samples = raster.samples
     if isinstance(samples, Image.Image):
         if not spec.bands:
-            samples = _on_white(samples).convert("L" if spec.channels == 1 else "RGB")
+            samples = on_white(samples).convert("L" if spec.channels == 1 else "RGB")
         elif samples.mode not in ("RGB", "RGBA", "CMYK"):
             samples = samples.convert("RGB")
         samples = np.atleast_3d(np.asarray(samples))
@@ -77,6 +83,19 @@ def bands_of(raster: Raster, spec: InputSpec) -> np.ndarray:
             remedy = f"the {spec.channels} that the model takes, with --bands"
         raise InputError(f"it has {count} bands or slices; choose {remedy}")
     return samples
+
+
+def in_physical_units(raster: Raster) -> Raster:
+    """With its scales and offsets applied, as floats. No-data is NaN."""
+    if not raster.scaled:
+        return raster
+    stored = np.asarray(raster.samples)
+    values = np.full(stored.shape, np.nan, np.result_type(stored.dtype, np.float32))
+    for band in range(stored.shape[2]):
+        plane, scale, offset = stored[..., band], raster.scales[band], raster.offsets[band]
+        known = is_known(plane, raster.nodata)
+        values[known, band] = plane[known] * np.float64(scale) + offset
+    return replace(raster, samples=values, nodata=None, scales=(), offsets=())
 
 
 def is_known(samples: np.ndarray, nodata: float | None) -> np.ndarray:
@@ -97,6 +116,8 @@ def stretched_bytes(samples: np.ndarray) -> np.ndarray:
 
 
 def _ranges(raster: Raster, samples: np.ndarray, spec: InputSpec) -> tuple[Range, ...]:
+    if raster.medical and has_own_windows(spec):
+        return (raster.window or _own_range(samples, None),) * spec.channels
     # A fitted range leaves alone what already says what black and white are.
     if spec.range and not raster.windowed and (raster.deep or spec.scale == "given"):
         return spec.range
@@ -137,7 +158,7 @@ def _composed(levels: np.ndarray, raster: Raster, white: int) -> np.ndarray:
     return white - levels if raster.inverted else levels
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
