@@ -43,6 +43,7 @@ def plate(folder, planes, axis=None, companion=False):
         images = '<BinaryOnly MetadataFile="plate.companion.ome" UUID="plate"/>'
     for n, own in enumerate(ids):
         options = {"description": xml.format(own, images), "metadata": None, "ome": False}
+        options["compression"] = "zlib"  # or the first file's pixels lie just where each one's do
         tifffile.imwrite(folder / f"{n}.ome.tif", planes[n], photometric="minisblack", **options)
     return folder
 
