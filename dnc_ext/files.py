@@ -1,11 +1,14 @@
-"""Writing a file so that a reader sees the old one or the new one, never a part."""
+"""Writing a file so that a reader sees the old one or the new one, never a part; and several
+files so that all appear or none."""
 
 import glob
+import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +17,9 @@ from dnc_ext.errors import DncError, first_line
 TOKEN_BYTES = 4
 
 StrPath = str | os.PathLike[str]
+
+# Within `together`: each of its paths, and where the finished content waits once it is written.
+_waiting: ContextVar[dict[Path, Path | None] | None] = ContextVar("waiting", default=None)
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:
@@ -53,16 +59,83 @@ def remove_leftovers(*paths: Path) -> None:
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    partial = path.with_name(_partial_name(path.name, secrets.token_hex(TOKEN_BYTES)))
+def together(paths: Sequence[Path]) -> Iterator[None]:
+    """What the block writes to `paths` through this module appears as it ends well, or never.
+
+    No system renames several files at once. So a journal names them first, from which
+    `half_published` knows the files of a process that was killed between two renames.
+    """
+    waiting: dict[Path, Path | None] = dict.fromkeys(map(Path.absolute, paths))
+    token = _waiting.set(waiting)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        partial.replace(path)
+        yield
+        _publish(paths, {path: own for path in paths if (own := waiting[path.absolute()])})
+    finally:
+        _waiting.reset(token)
+        for partial in filter(None, waiting.values()):
+            _remove(partial)
+
+
+def half_published(paths: Sequence[Path]) -> set[Path]:
+    """The files that a killed `together(paths)` left without the rest, if unchanged since."""
+    present = [path for path in paths if os.path.lexists(path)]
+    if 0 < len(present) < len(paths):
+        with suppress(OSError, ValueError):  # there is no journal
+            stamps = json.loads(_journal(paths).read_bytes())
+            return {path for path in present if path.is_file() and _stamp(path) in stamps}
+    return set()
+
+
+def _publish(paths: Sequence[Path], partials: dict[Path, Path]) -> None:
+    if not partials:
+        return
+    journal, path = _journal(paths), paths[0]
+    try:
+        if len(partials) > 1:
+            journal.write_text(json.dumps(list(map(_stamp, partials.values()))))
+        # A folder comes last, so that no rerun has to replace one.
+        for path in sorted(partials, key=lambda path: partials[path].is_dir()):
+            partials[path].replace(path)
     except OSError as error:
         raise DncError(f"cannot write {path}: {first_line(error)}") from error
     finally:
-        _remove(partial)
+        published = [path for path, partial in partials.items() if not partial.exists()]
+        if len(published) < len(partials):
+            for path in published:
+                _remove(path)
+        _remove(journal)
+
+
+def _journal(paths: Sequence[Path]) -> Path:
+    """Named as a partial file, so that `remove_leftovers` takes it too."""
+    return paths[0].with_name(_partial_name(paths[0].name, "00" * TOKEN_BYTES))
+
+
+def _stamp(path: Path) -> list[int]:
+    """What a rename keeps, and an edit or another file does not."""
+    status = path.lstat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    waiting, target = _waiting.get() or {}, path.absolute()
+    for folder in target.parents:
+        if staged := waiting.get(folder):  # the file appears with the folder that it lies in
+            target = staged / target.relative_to(folder)
+    partial = target.with_name(_partial_name(target.name, secrets.token_hex(TOKEN_BYTES)))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if target in waiting:
+            waiting[target] = partial
+        else:
+            partial.replace(target)
+    except OSError as error:
+        raise DncError(f"cannot write {path}: {first_line(error)}") from error
+    finally:
+        if waiting.get(target) != partial:
+            _remove(partial)
 
 
 @contextmanager

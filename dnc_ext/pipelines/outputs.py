@@ -11,7 +11,7 @@ from typing import Any
 
 from dnc_ext import archive
 from dnc_ext.errors import InputError, failing_as
-from dnc_ext.files import remove_leftovers, write_atomically
+from dnc_ext.files import half_published, remove_leftovers, together, write_atomically
 from dnc_ext.settings import JobSettings
 
 log = logging.getLogger(__name__)
@@ -30,23 +30,30 @@ class Outputs:
         saved = self.checkpoint and archive.peek(self.checkpoint, "checkpoint")
         self.rewriting = bool(saved and saved.manifest.get("writing") is True)
         if not self.rewriting:
-            check_new(*self.files)
-        for path in [self.checkpoint.parent] if self.checkpoint else self.files:
+            self._check_new()
+        new = [path for path in self.files if not path.exists()]
+        for path in [self.checkpoint.parent] if self.checkpoint else new:
             check_writable(path)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """The job's files that the block writes appear together as it ends, or not at all."""
         if not self.rewriting:
-            check_new(*self.files)  # another command may have written one meanwhile
+            self._check_new()  # another command may have written one meanwhile
             if self.checkpoint:
                 archive.amend(self.checkpoint, "checkpoint", writing=True)
-        yield
+        with together(self.files):
+            yield
         remove_leftovers(*self.files)
         if self.checkpoint:
             remove_leftovers(self.checkpoint)
             self.checkpoint.unlink(missing_ok=True)
         if self.files:
             log.info(f"Wrote {', '.join(map(str, self.files))}")
+
+    def _check_new(self) -> None:
+        ours = half_published(self.files)
+        check_new(*(path for path in self.files if path not in ours))
 
 
 @contextmanager
