@@ -28,7 +28,7 @@ def table_of(titles: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     # Quotes keep a name in one cell also where a spreadsheet splits at semicolons or tabs.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    text.write(f"{','.join(titles)}\n")
+    csv.writer(text, lineterminator="\n").writerow(map(to_cell, titles))
     writer.writerows([to_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
     return text.getvalue().encode()
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from dnc_ext.data.class_folders import VALIDATION
 from dnc_ext.data.fine_grained import FINE_GRAINED, Box
-from dnc_ext.data.folder import FolderSource
+from dnc_ext.data.folder import FolderSource, is_left_out
 from dnc_ext.data.image_set import ImageSet
 from dnc_ext.data.listing import Entry, ListedSource
 from dnc_ext.errors import InputError, require_one_of
@@ -57,7 +58,19 @@ def split_classes(
 
 
 def is_split(root: Path) -> bool:
-    return all((root / part).is_dir() for part in ClassSplit._fields)
+    """Whether it is split by class. A split by image has the classes of train/ in every part."""
+    if not all(folder.is_dir() for folder in _folders(root).values()):
+        return False
+    train, val, test = (
+        {path.name for path in folder.glob("*/") if not is_left_out(path.name)}
+        for folder in _folders(root).values()
+    )
+    return not val | test <= train
+
+
+def _folders(root: Path) -> dict[str, Path]:
+    val = next((name for name in VALIDATION if (root / name).is_dir()), "val")
+    return {"train": root / "train", "val": root / val, "test": root / "test"}
 
 
 def load_classes(root: Path, without: Collection[str]) -> ImageSet:
@@ -100,7 +113,7 @@ def _published(root: Path, layout: str) -> ClassSplit:
 
 
 def _prepared(root: Path) -> ClassSplit:
-    entries = {part: _entries(FolderSource(root / part)) for part in ClassSplit._fields}
+    entries = {part: _entries(FolderSource(folder)) for part, folder in _folders(root).items()}
     split = ClassSplit(*(ImageSet(_Framed(own, part)) for part, own in entries.items()))
     classes = [name for images in split for name in images.classes]
     if len(set(classes)) < len(classes):

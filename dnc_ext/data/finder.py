@@ -14,6 +14,9 @@ from dnc_ext.data.folder import FolderSource
 from dnc_ext.errors import InputError
 
 ADDRESS, ABSOLUTE = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE), re.compile(r"[/~]|\w:/")
+# Label Studio puts eight random digits before an upload's name, and serves other files by a query.
+UPLOAD = re.compile(r"(?:^|upload/(?:\d+/)?)[0-9a-f]{8}-([^/]+)$")
+LOCAL_FILE = re.compile(r"/data/local-files/?\?d=(.+)")
 
 Index = dict[str, list[int]]
 
@@ -36,19 +39,37 @@ class Finder:
     def index(self, name: str, table: Path, where: str) -> int:
         if not name:
             raise InputError(f"{where} has a class, but no file")
+        if (index := self.find(name, table, where)) is None:
+            raise InputError(f"{where} names '{name}', which is no image in {self._folder.root}")
+        return index
+
+    def find(self, name: str, table: Path, where: str) -> int | None:
+        """None if the folder has no such image."""
         key = _key(name)
         found = next((way[key] for way in self._ways if key in way), None)
         if found is None:
             whole = Path(os.path.abspath(table.parent), key)  # noqa: PTH100
             found = self._ways[0].get(os.path.relpath(whole, self._root)) or self._loosely(name)
-            if len(found) == 1 and _differ(whole, self._folder.path(found[0])):
+            found = found or self._from_label_studio(name)
+            if len(found) == 1 and _differ(whole, self._folder.root / self._folder.names[found[0]]):
                 found = []
-        if not found:
-            raise InputError(f"{where} names '{name}', which is no image in {self._folder.root}")
         if len(found) > 1:
             first, second = (self._folder.names[index] for index in found[:2])
             raise InputError(f"{where} names '{name}', which could be '{first}' or '{second}'")
-        return found[0]
+        return found[0] if found else None
+
+    def _from_label_studio(self, name: str) -> list[int]:
+        if local := LOCAL_FILE.search(name):
+            return self._loosely(f"/{unquote(local[1])}")
+        upload = UPLOAD.search(_key(unquote(name)))
+        return self._by_upload.get(_as_uploaded(upload[1]), []) if upload else []
+
+    @cached_property
+    def _by_upload(self) -> Index:
+        images: Index = defaultdict(list)
+        for index, path in enumerate(self._paths):
+            images[_as_uploaded(path.rpartition("/")[2])].append(index)
+        return images
 
     def _loosely(self, name: str) -> list[int]:
         key = _key("/" + unquote(urlsplit(name).path) if ADDRESS.match(name) else name).casefold()
@@ -78,6 +99,11 @@ class Finder:
 def _key(name: str) -> str:
     """The same for a path as Windows, macOS and `dnc predict` write it."""
     return os.path.normpath(unicodedata.normalize("NFC", spelled(name)).replace("\\", "/").strip())
+
+
+def _as_uploaded(name: str) -> str:
+    """A file's name as Django, and so Label Studio, stores it."""
+    return re.sub(r"[^-\w.]", "", name.replace(" ", "_")).casefold()
 
 
 def _stem(path: str) -> str:

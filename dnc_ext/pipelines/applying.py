@@ -15,9 +15,10 @@ from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.prediction import predictions, support_classes
 from dnc_ext.ops.build import cache_folder
+from dnc_ext.pipelines.labeled import files_of, load_support, reunite
 from dnc_ext.pipelines.outputs import Outputs
-from dnc_ext.pipelines.placing import place
-from dnc_ext.pipelines.stages import load_support, ready_model, result_of
+from dnc_ext.pipelines.placing import sort_into
+from dnc_ext.pipelines.stages import ready_model, result_of
 from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Cached, Embed, Predict
 
@@ -30,8 +31,9 @@ log = logging.getLogger(__name__)
 
 def run_predicting(job: Predict) -> dict[str, Any]:
     """Writes the CSV file and the sorted folder too, if the job names them."""
-    outputs, support = Outputs(job), load_support(job.support or job.images, job)
-    images, model = load_images(job.images, **job.given(Bands)), ready_model(job)
+    outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
+    reunite(job, images)
+    support, model = load_support(job.support or job.images, job), ready_model(job)
     log.info(
         f"Classifying {counted(len(images), 'image')} by {len(support):,} labeled ones of "
         f"{len(support_classes(support)[0])} classes, at size {models.input_spec_of(model).size}"
@@ -55,7 +57,8 @@ def run_predicting(job: Predict) -> dict[str, Any]:
     }
     with outputs.writing():
         if job.sort_into:
-            place(new.images, job.sort_into, found.classes, link=job.link)
+            files = files_of(new.images, job.images)
+            sort_into(job.sort_into, found.names, files, found.classes, job.link)
         if job.out:
             write_atomically(job.out, predictions_csv(result))
     return result

@@ -1,21 +1,22 @@
-"""The loop of labeling: `dnc suggest` chooses images, and `dnc check` judges the classifier."""
+"""`dnc suggest` chooses images to label, and hands them out as a table or as pictures."""
 
 import logging
-from dataclasses import asdict
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from dnc_ext.data import load_images
 from dnc_ext.data.cells import table_of
 from dnc_ext.errors import counted, warn
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.checking import checked, few_of
 from dnc_ext.inference.suggestion import suggestions
 from dnc_ext.pipelines.applying import embedded, skipped
+from dnc_ext.pipelines.labeled import load_labeled, reunite
 from dnc_ext.pipelines.outputs import Outputs
-from dnc_ext.pipelines.placing import place
-from dnc_ext.pipelines.stages import load_labeled, load_support, ready_model, result_of
+from dnc_ext.pipelines.placing import hand_out
+from dnc_ext.pipelines.stages import ready_model, result_of
 from dnc_ext.settings import Bands, Labeled
-from dnc_ext.settings.everyday import Check, Suggest
+from dnc_ext.settings.everyday import Suggest
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def run_suggesting(job: Suggest) -> dict[str, Any]:
     """Writes the table and its contact sheet, or the folder, if the job names one."""
     outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
     folder = job.support or job.images
+    reunite(job, images)
     labeled = [load_labeled(folder, **job.given(Labeled, Bands))] if job.has_labels else []
     model = ready_model(job)
     so_far = f", after {counted(len(labeled[0]), 'label')}" if labeled else ""
@@ -40,40 +42,42 @@ def run_suggesting(job: Suggest) -> dict[str, Any]:
         sheet = contact_sheet(chosen, job.out.name, labeled[0].classes if labeled else [])
         with outputs.writing():
             write_atomically(job.files[1], sheet.encode())
-            write_atomically(job.out, suggestions_csv(result))
-        log.info(f"Fill in its classes, and give it back with --labels {job.out}")
+            # With the titles of the earlier tables, so that the same flags read all of them.
+            titles = job.file_column or "file", job.class_column or "class"
+            write_atomically(job.out, suggestions_csv(result, titles))
+        log.info(f"Fill in its classes, and {_giving_back_table(job)}")
     elif job.out:
         with outputs.writing():
-            place(chosen, job.out, None, link=False)
-        log.info("Move its images into a folder for each class, and give those with --support")
+            hand_out(job.out, chosen, as_stored=not job.given(Bands))
+        log.info(f"Move its pictures {_giving_back_folder(job)}")
     return result
 
 
-def suggestions_csv(result: dict[str, Any]) -> bytes:
-    return table_of(["file", "class"], [[name, ""] for name in result["suggestions"]])
+def _giving_back_table(job: Suggest) -> str:
+    """So that the earlier labels still count, and a random draw stays a test."""
+    table = shlex.quote(str(job.out))
+    if job.random and job.has_labels:
+        return f"give it to dnc check with --test {table}"
+    if job.support and job.support != job.images:  # the table names other images than those
+        return f"put a copy of each image with the labeled ones, in {job.support}"
+    if job.support and not job.labels:
+        return f"move each image into its class folder in {job.support}"
+    flags = [word for path in (*job.labels, job.out) for word in ("--labels", str(path))]
+    for flag, title in ("--file-column", job.file_column), ("--class-column", job.class_column):
+        flags += [flag, title] if title else []
+    return f"give it back with {shlex.join(flags)}"
 
 
-def run_checking(job: Check) -> dict[str, Any]:
-    """Writes the page too, if the job names one."""
-    outputs, folder = Outputs(job), job.support or job.images
-    assert folder
-    given = [load_support(folder, job)]
-    if job.test and job.test.is_file():
-        options = job.given(Labeled, Bands) | {"labels": job.test}
-        given.append(load_labeled(job.images or folder, **options))
-    elif job.test:
-        given.append(load_labeled(job.test, **job.given(Bands)))
-    elif job.images and job.has_labels:
-        given.append(few_of(load_images(job.images, **job.given(Bands))))
-    model = ready_model(job)
-    log.info(f"Checking a classifier of {counted(len(given[0]), 'label')}")
-    sets = embedded(job, model, *given)
-    found = asdict(checked(model, *sets, is_test=bool(job.test)))
-    if job.out:
-        from dnc_ext.report import check_page  # slow to import
+def _giving_back_folder(job: Suggest) -> str:
+    own, folder = "into a folder for each class", shlex.quote(str(job.out))
+    if job.random and job.has_labels:
+        return f"{own}, and give those to dnc check with --test {folder}"
+    if job.labels:
+        return f"{own}, and add their images' classes to {job.labels[-1]}, so that all labels count"
+    if job.support:
+        return f"into the class folders of {job.support}, beside the earlier ones"
+    return f"{own}, and give those with --support {folder}"
 
-        subject = ", ".join(path.absolute().name for path in job.labels or [folder])
-        page = check_page(found, sets[0].images, subject)
-        with outputs.writing():
-            write_atomically(job.out, page.encode())
-    return result_of(job, model) | found | {"skipped": skipped(sets)}
+
+def suggestions_csv(result: dict[str, Any], titles: Sequence[str] = ("file", "class")) -> bytes:
+    return table_of(titles, [[name, ""] for name in result["suggestions"]])

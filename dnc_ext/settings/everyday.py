@@ -103,7 +103,7 @@ class Suggest(Supported):
     count: int = flag(20, "How many to label.", SUGGESTIONS)
     out: Path | None = flag(
         None,
-        "A .csv file, with a contact sheet beside it; or a new folder, for copies. "
+        "A .csv file, with a contact sheet beside it; or a new folder, for pictures. "
         "Default: standard output.",
         metavar="PATH",
     )
@@ -147,7 +147,7 @@ class Predict(Supported):
     out: Path | None = flag(None, "The .csv file. Default: standard output.", metavar="FILE")
     reject: bool = flag(False, "Give no class to an image that resembles no labeled one.")
     sort_into: Path | None = flag(None, "A new folder, for a copy of each by class.", metavar="DIR")
-    link: bool = flag(False, "Sort hard links, which take no room, but are the originals if edited.")
+    link: bool = flag(False, "Sort hard links: no room, but an edit changes the original.")
     copy: bool = flag(False, "Sort copies, as by default.")
 
     def validate(self) -> None:

@@ -38,6 +38,7 @@ def fill_in(table):
 def run(dnc, adapter, tmp_path, monkeypatch):
     """In a folder whose `pile` has three colours, a blank frame, a copy and a cut-off file."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("dnc_ext.data.stand_ins.cache_folder", lambda: tmp_path / "cache")
     for label in range(3):
         for index in range(9):
             pixels = noise(8, 8, 3, seed=[label, index]) // 8 + np.uint8(200 * np.eye(3)[label])
@@ -88,7 +89,8 @@ def test_two_rounds_of_tables_lead_to_sorted_images(run):
     kept = [path for path in placed if path.parent.name != "unfamiliar"]
     assert len(kept) == sum(row["class"] != "" for row in found.values()) > 20
     assert all(folders[path.parent.name] == truth(path.name) for path in kept)
-    assert Path("sorted/unfamiliar/blank.png").samefile("pile/blank.png")
+    assert Path("sorted/unfamiliar/blank.png").read_bytes() == before[Path("pile/blank.png")]
+    assert {path.stat().st_nlink for path in placed} == {1}
     assert {path: path.read_bytes() for path in Path("pile").rglob("*.png")} == before
     assert "sorted already exists" in run(f"predict pile {labels} --sort-into sorted").refusal
 

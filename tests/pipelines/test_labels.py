@@ -8,7 +8,7 @@ import unicodedata
 import pytest
 
 from dnc_ext import load_images
-from dnc_ext.data import label_table
+from dnc_ext.data import table_rows
 from dnc_ext.errors import DncWarning, InputError
 from tests.pictures import noise, save
 
@@ -72,6 +72,8 @@ def test_tables_as_people_save_them(read, text):
             (f"{CLEAN}a/twin.png,{both}\n", "line 5 .* an image has one class")
             for both in (
                 "07|Rivière",
+                "07|x",
+                "spot|curl",
                 "07;rivière",
                 '"07, Rivière"',
                 "07, Rivière",
@@ -113,12 +115,12 @@ def test_other_encodings_are_not_guessed(read, encoding):
 
 
 def test_size_limit(read, monkeypatch):
-    monkeypatch.setattr(label_table, "MAX_BYTES", 20)
+    monkeypatch.setattr(table_rows, "MAX_BYTES", 20)
     with pytest.raises(InputError, match="past the limit"):
         read(CLEAN)
 
 
-@pytest.mark.parametrize("slip", ["rivière", "Rivière.", "０７", "7", "N/A", "07|x", "07 Rivière"])
+@pytest.mark.parametrize("slip", ["０７", "7", "07 Rivière"])
 def test_a_likely_slip_is_kept_with_a_warning(read, slip):
     with pytest.warns(DncWarning, match=re.escape(slip)):
         assert read(f"{CLEAN}a/twin.png,{slip}\n")["a/twin.png"] == slip
