@@ -9,8 +9,9 @@ from rich import box
 from rich.table import Column, Table
 
 from dnc_ext.cli.printing import plain, rendered
+from dnc_ext.errors import listed
 
-MAX_MATRIX, MAX_SUSPECTS = 12, 10  # --out and --json have more
+MAX_MATRIX, MAX_LINES, MAX_FILES = 12, 10, 5  # --out and --json have more
 
 
 def check_text(check: Mapping[str, Any]) -> str:
@@ -19,11 +20,19 @@ def check_text(check: Mapping[str, Any]) -> str:
         parts.append(_matrix(check))
     if suspects := check["suspects"]:
         lines = ["{file}: {label}, but looks like {guess}".format(**each) for each in suspects]
-        if len(lines) > MAX_SUSPECTS:
-            lines[MAX_SUSPECTS:] = [f"and {len(lines) - MAX_SUSPECTS:,} more"]
-        parts.append("\n".join(["Labels that look wrong:", *(f"  {plain(t)}" for t in lines)]))
+        parts.append(_section("Labels that look wrong:", lines))
+    if duplicates := check["duplicates"]:
+        sets = (d["labeled"] + [f"{name} (test)" for name in d["test"]] for d in duplicates)
+        lines = [listed(files, MAX_FILES) for files in sets]
+        parts.append(_section("Copies and near copies:", lines))
     parts.append("\n".join(["Next:", *(_wrapped(step, "- ") for step in check["advice"])]))
     return "\n\n".join(parts) + "\n"
+
+
+def _section(title: str, lines: list[str]) -> str:
+    if len(lines) > MAX_LINES:
+        lines = [*lines[:MAX_LINES], f"and {len(lines) - MAX_LINES:,} more"]
+    return "\n".join([title, *(f"  {plain(line)}" for line in lines)])
 
 
 def _rates(check: Mapping[str, Any]) -> str:

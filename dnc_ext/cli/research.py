@@ -19,7 +19,10 @@ def run(job: research.Run, show: Show) -> None:
 
     if result := run_job(job):
         before, after = result["accuracy"].values()
-        show(result, accuracy_table(result, {"Source model": before, "Adapted": after}))
+        text = accuracy_table(result, {"Source model": before, "Adapted": after})
+        if groups := result["evaluation"].get("groups"):
+            text += f"The intervals count the images' {groups:,} groups.\n"
+        show(result, text + (f"{result['worse']}\n" if result["worse"] else ""))
 
 
 def eval(job: research.Eval, show: Show) -> None:

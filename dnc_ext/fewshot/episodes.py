@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dnc_ext.errors import InputError, listed, warn
+from dnc_ext.fewshot.grouped import can_part, draw_apart
 from dnc_ext.settings import EPISODES, SEED, between
 
 MAX_SEED = 2**32 - 1
@@ -24,6 +25,7 @@ class Episodes:
     query: Tensor  # (episodes, ways, queries)
     seed: int
     labels: Tensor | None = None  # (N,), of the set that they were drawn from
+    groups: Tensor | None = None  # (N,), likewise
 
     def same_as(self, other: "Episodes") -> bool:
         return self.support.equal(other.support) and self.query.equal(other.query)
@@ -39,6 +41,7 @@ def sample_episodes(
     episodes: int = 600,
     seed: int = 0,
     among: Sequence[int] | None = None,
+    groups: Tensor | None = None,
 ) -> Episodes:
     """Draws episodes. No image occurs twice in one.
 
@@ -46,6 +49,7 @@ def sample_episodes(
         labels, classes: An image set's: (N,) positions, in a list of names.
         shots, ways, queries, episodes, seed: As for `evaluate`.
         among: The positions in `classes` to draw from. By default, all.
+        groups: (N,) numbers from 0. An episode's support and queries then share none.
 
     Returns:
         Positions among the images: `support` (episodes, ways, shots) and `query`, likewise.
@@ -66,11 +70,21 @@ def sample_episodes(
     random = np.random.RandomState(seed)
     for episode, own_seed in enumerate(random.randint(MAX_SEED, size=episodes, dtype=np.int64)):
         random.seed(own_seed)  # far quicker than a new RandomState
-        for way, label in enumerate(random.permutation(kept)[:ways]):
-            # What choice(replace=False) does, without its overhead.
-            drawn[episode, way] = random.permutation(members[label])[: shots + queries]
+        chosen = random.permutation(kept)[:ways]
+        if groups is None:
+            for way, label in enumerate(chosen):
+                # What choice(replace=False) does, without its overhead.
+                drawn[episode, way] = random.permutation(members[label])[: shots + queries]
+            continue
+        apart = draw_apart([members[k] for k in chosen], groups.numpy(), shots, queries, random)
+        if apart is None:
+            raise InputError(
+                f"{listed([classes[k] for k in chosen])} have too few groups for {shots} support "
+                f"images each from some, and {queries} queries from others"
+            )
+        drawn[episode] = apart
     support, query = torch.from_numpy(drawn).split([shots, queries], dim=2)
-    return Episodes(support, query, seed, labels)
+    return Episodes(support, query, seed, labels, groups)
 
 
 def large_classes(labels: Tensor, classes: Sequence[str], needed: int, ways: int) -> list[int]:
@@ -85,6 +99,26 @@ def large_classes(labels: Tensor, classes: Sequence[str], needed: int, ways: int
     if rare := [f"'{classes[k]}' ({count})" for k, count in enumerate(counts) if count < needed]:
         warn(f"an episode needs {needed} images of a class, which leaves out {listed(rare)}")
     return large
+
+
+def usable_classes(
+    labels: Tensor,
+    classes: Sequence[str],
+    groups: Tensor | None,
+    shots: int,
+    queries: int,
+    ways: int,
+) -> list[int]:
+    """Of the `large_classes`, likewise, those whose groups can give a support and other queries."""
+    large = large_classes(labels, classes, shots + queries, ways)
+    if groups is None:
+        return large
+    usable = [k for k in large if can_part(groups[labels == k].numpy(), shots, queries)]
+    if len(usable) < ways:
+        return large
+    if others := [f"'{classes[k]}'" for k in sorted({*large} - {*usable})]:
+        warn(f"an episode's support and queries share no group, which leaves out {listed(others)}")
+    return usable
 
 
 def draw_epoch(labels: np.ndarray, ways: int, images: int, rng: np.random.Generator) -> np.ndarray:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.groups import group_numbers
 from dnc_ext.errors import InputError
-from dnc_ext.fewshot.episodes import Episodes, large_classes, sample_episodes
+from dnc_ext.fewshot.episodes import Episodes, sample_episodes, usable_classes
 from dnc_ext.fewshot.heads import Head
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
@@ -71,7 +72,8 @@ def evaluate(
         queries=queries,
         episodes=episodes,
         seed=seed,
-        among=large_classes(labels, images.classes, shots + queries, ways),
+        groups=(groups := group_numbers(images)),
+        among=usable_classes(labels, images.classes, groups, shots, queries, ways),
     )
     warn_if_trained(model, images)
     features = embed(model, images, size=size, precision=precision, progress=progress)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot.episodes import Episodes
+from dnc_ext.fewshot.grouped import margin_over_groups
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,9 +37,13 @@ class Score:
 
     @property
     def ci95_images(self) -> float:
-        """The same for other images of these classes: it counts the draw of the images too."""
+        """The same for other images of these classes: it counts the draw of images or groups."""
         if self.hits is None or self.episodes.labels is None:
             raise InputError("this score has only its episodes' accuracies, not each query's")
+        if (groups := self.episodes.groups) is not None:
+            drawn = self.episodes.support, self.episodes.query, self.episodes.labels, groups
+            margin = margin_over_groups(self.hits, *(each.numpy() for each in drawn))
+            return math.hypot(self.ci95, 100 * margin)
         variance = _variance_over_images(self.hits, self.episodes, self.episodes.labels.numpy())
         return math.hypot(self.ci95, 1.96 * 100 * math.sqrt(max(variance, 0)))
 

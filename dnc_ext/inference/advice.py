@@ -67,6 +67,11 @@ def next_steps(
             steps.append(f"{listed(few)} {have} {counted(count, 'label')}{untested}: add more.")
     if not cross_validated and (absent := [each.name for each in classes if not each.tested]):
         steps.append(f"The test has no image of {listed(absent)}: add some.")
+    lone = [each.name for each in classes if each.labels > 1 and not each.tested]
+    if cross_validated and lone:
+        steps.append(
+            f"{listed(lone)} cannot be tested: label new images, of other groups or scenes."
+        )
     for first, second, count in _confused(confusion):
         pair = classes[first], classes[second]
         steps.append(
@@ -89,6 +94,14 @@ def next_steps(
 
 def left_out(count: int, noun: str, why: str) -> list[str]:
     return [f"Left out of the test: {counted(count, noun)} {why}."] if count else []
+
+
+def held_together(images: int, units: int) -> list[str]:
+    note = (
+        f"Near copies and groups were held out together: the {images:,} tested images count as "
+        f"{units:,} at most. Labels of other groups or scenes help more than further ones of these."
+    )
+    return [note] * (units < images)
 
 
 def _weak(classes: list[ClassRates]) -> list[ClassRates]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dnc_ext.inference.embedding import ROWS
+from dnc_ext.inference.folds import cells_of, units_per_class
 
 LIMIT = 0.5  # the score past which an image resembles no labeled one
 KEPT = 0.95  # the share of a labeled class's images that should stay below it
@@ -35,30 +36,38 @@ def is_featureless(structure: Tensor, support: Tensor) -> Tensor:
 
 
 @torch.autocast("cpu", enabled=False)
-def fit_unfamiliarity(support: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+def fit_unfamiliarity(
+    support: Tensor, labels: Tensor, units: Tensor | None = None
+) -> Callable[[Tensor], Tensor]:
     """Scores features from 0 to 1, by the cosine to the nearest class mean and labeled images.
 
     Means serve a few labels best, and neighbours a class of several looks. `LIMIT` is the distance
-    that few labeled images have from the others, which makes it a conformal threshold.
+    that few labeled images have from the others, which makes it a conformal threshold. Those of
+    an image's own unit do not count as others: no new image will lie so near.
     """
+    units = torch.arange(len(labels)) if units is None else units
     known = F.normalize(support)
     sums = torch.zeros(int(labels.max()) + 1, known.shape[1]).index_add_(0, labels, known)
     means, step = F.normalize(sums), min(ROWS, MAX_VALUES // len(known) + 1)
     counts = labels.bincount()
 
-    def distances(to_means: Tensor, to_images: Tensor, own: Tensor | int = -1) -> Tensor:
+    def distances(to_means: Tensor, to_images: Tensor, hidden: Tensor | None = None) -> Tensor:
         cosines, nearest = to_images.topk(2)
         first = labels[nearest[:, 0]]
-        only = counts[first] - (first == own).long() < 2  # the second would be of another class
+        gone = 0 if hidden is None else (hidden & (labels == first[:, None])).sum(1)
+        only = counts[first] - gone < 2  # the second would be of another class
         return (2 - to_means.amax(1) - cosines[:, 0].where(only, cosines.mean(1))).clamp(min=0)
 
-    # A class's only image says how far the classes lie apart, so it counts only if all do.
-    alone, usual = counts[labels] == 1, []
+    # A class's only unit says how far the classes lie apart, so it counts only if all do.
+    alone, usual = units_per_class(labels, units)[labels] == 1, []
+    cells = cells_of(labels, units)
+    mates = torch.zeros_like(known).index_add_(0, cells, known)
     for held in (alone if alone.all() else ~alone).nonzero()[:, 0].split(step):
         rows, own = known[held], labels[held]
-        rest = F.cosine_similarity(rows, sums[own] - rows).masked_fill(alone[held], -1)
+        rest = F.cosine_similarity(rows, sums[own] - mates[cells[held]])
+        rest, hidden = rest.masked_fill(alone[held], -1), units[held, None] == units
         to_means = (rows @ means.T).scatter_(1, own[:, None], rest[:, None])
-        usual.append(distances(to_means, (rows @ known.T).scatter_(1, held[:, None], -1), own))
+        usual.append(distances(to_means, (rows @ known.T).masked_fill_(hidden, -1), hidden))
     limit = torch.cat(usual).quantile(KEPT).clamp(min=1e-4)
 
     @torch.autocast("cpu", enabled=False)

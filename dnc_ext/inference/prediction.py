@@ -1,6 +1,7 @@
 """Classes for new images, from a few labeled ones."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +14,9 @@ from dnc_ext.files import StrPath
 from dnc_ext.inference.classifiers import logistic_weights
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.embedding import ROWS
-from dnc_ext.inference.familiarity import LIMIT
+from dnc_ext.inference.familiarity import LIMIT, fit_unfamiliarity, is_featureless
+from dnc_ext.inference.folds import are_single, cells_of, deal, units_per_class
+from dnc_ext.inference.near_copies import units_in
 from dnc_ext.progress import Progress, progress_bar
 
 C = 10  # scikit-learn's, for features whose mean square distance from their centre is 1
@@ -103,21 +106,31 @@ def predictions(
     support: Embedded, new: Embedded, *, reject: bool, progress: Progress = True
 ) -> Predictions:
     classes, labels = support_classes(support.images)
-    classifier, blank = learn(support, progress), support.structure == 0
+    units = units_in(support.images, support.features)
+    classifier, blank = learn(support, progress, units), support.structure == 0
     if len(strays := (blank & torch.isin(labels, labels[~blank])).nonzero()[:, 0]):
         names = listed([support.images.names[row] for row in strays.tolist()])
         warn(f"{names} in the support are blank, so other blank frames will get their class")
     chances, positions = classifier.best_two(new.features)
     best, second = ([classes[k] for k in column] for column in positions.T.tolist())
-    unfamiliar = support.unfamiliarity(labels)(new.features, new.structure)
+    unfamiliar = unfamiliarity_of(support, units)(new.features, new.structure)
     for row in (unfamiliar > LIMIT).nonzero()[:, 0].tolist() if reject else ():
         best[row] = ""
     return Predictions(new.images.names, best, chances[:, 0], second, unfamiliar)
 
 
-def learn(support: Embedded, progress: Progress) -> Classifier:
+def learn(support: Embedded, progress: Progress, units: Tensor | None = None) -> Classifier:
+    """`units` are the support's `units_in`, for a caller that has them."""
     classes, labels = support_classes(support.images)
-    return Classifier(classes, *fit_calibrated(support.features, labels, progress))
+    units = units_in(support.images, support.features) if units is None else units
+    return Classifier(classes, *fit_calibrated(support.features, labels, progress, units))
+
+
+def unfamiliarity_of(support: Embedded, units: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Scores other images by their features and structure. Blanks and noise get 1."""
+    scores = fit_unfamiliarity(support.features, support_classes(support.images)[1], units)
+    own = support.structure
+    return lambda rows, structure: scores(rows).masked_fill_(is_featureless(structure, own), 1)
 
 
 def support_classes(support: ImageSet) -> tuple[list[str], Tensor]:
@@ -131,35 +144,53 @@ def support_classes(support: ImageSet) -> tuple[list[str], Tensor]:
 
 
 @torch.autocast("cpu", enabled=False)
-def fit_calibrated(features: Tensor, labels: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+def fit_calibrated(
+    features: Tensor, labels: Tensor, progress: Progress, units: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The weight and bias of a logistic regression in which every class counts the same, scaled so
-    that its probabilities suit images that it was not fitted to.
+    that its probabilities suit images that it was not fitted to. Images of one of the
+    `units` are held out together.
     """
+    units = torch.arange(len(labels)) if units is None else units
     counts = labels.bincount()
     ranks = torch.empty_like(labels)  # of each image within its class
     ranks[labels.argsort(stable=True)] = torch.cat([torch.arange(n) for n in counts.tolist()])
-    sharpness = sharpness_of(held_out_logits(features, labels, ranks % FOLDS, progress), labels)
+    folds = ranks % FOLDS if are_single(units) else deal(labels, units, FOLDS)
+    logits, _ = held_out_logits(features, labels, units, folds, progress)
+    sharpness = sharpness_of(logits, labels, units)
     weight, bias = fit_linear(features, labels)
     return sharpness * weight, sharpness * bias
 
 
 @torch.autocast("cpu", enabled=False)
-def held_out_logits(features: Tensor, labels: Tensor, folds: Tensor, progress: Progress) -> Tensor:
-    """(N, classes), each from a fit to the other folds. A class's only image stays, and gets 0."""
-    counts = labels.bincount()
-    folds = folds.masked_fill(counts[labels] == 1, -1)
-    logits, numbers = torch.zeros(len(labels), len(counts)), folds[folds >= 0].unique()
+def held_out_logits(
+    features: Tensor, labels: Tensor, units: Tensor, folds: Tensor, progress: Progress
+) -> tuple[Tensor, Tensor]:
+    """(N, classes), each from a fit to the other folds, and (N,) whether that fit knew its class.
+
+    If not, its logits are 0. A unit stays in every fit if no other has any of its classes.
+    """
+    shared = units_per_class(labels, units) > 1
+    folds = folds.masked_fill(~torch.isin(units, units[shared[labels]]), -1)
+    logits, numbers = torch.zeros(len(labels), len(shared)), folds[folds >= 0].unique()
+    tested = torch.zeros(len(labels), dtype=torch.bool)
     with progress_bar("Fitting the classifier", len(numbers), progress) as advance:
         for held in (folds == number for number in numbers):
-            logits[held] = F.linear(features[held], *fit_linear(features[~held], labels[~held]))
+            known, positions = labels[~held].unique(return_inverse=True)
+            if len(known) > 1:
+                rows = (held & torch.isin(labels, known)).nonzero()[:, 0]
+                layer = fit_linear(features[~held], positions)
+                logits[rows], tested[rows] = -torch.inf, True
+                logits[rows[:, None], known] = F.linear(features[rows], *layer)
             advance()
-    return logits
+    return logits, tested
 
 
-def sharpness_of(held_out: Tensor, labels: Tensor) -> Tensor:
-    """The most probable factor on the logits."""
-    counts = labels.bincount()
-    shares = len(labels) / (len(counts) * counts[labels]).clamp(min=len(labels))
+def sharpness_of(held_out: Tensor, labels: Tensor, units: Tensor) -> Tensor:
+    """The most probable factor on the logits. A unit's images of one class count as one."""
+    counts, cells = units_per_class(labels, units), cells_of(labels, units)
+    total = int(counts.sum())
+    shares = total / (len(counts) * counts[labels]).clamp(min=total) / cells.bincount()[cells]
     costs = (SHARPNESSES / USUAL_SHARPNESS).log().square() / (2 * SHARPNESS_SPREAD**2)
     for index, sharpness in enumerate(SHARPNESSES):
         costs[index] += F.cross_entropy(sharpness * held_out, labels, reduction="none") @ shares

@@ -1,4 +1,4 @@
-"""Accuracy, precision and recall from a confusion matrix, with 95% intervals."""
+"""Accuracy, precision and recall with 95% intervals that count units, not images."""
 
 import math
 from dataclasses import dataclass
@@ -32,36 +32,44 @@ class ClassRates:
     recall: Rate | None  # None if none of its images was tested
 
 
-def class_rates(
-    classes: list[str], labels: list[int], confusion: np.ndarray, worth: float = 1
-) -> list[ClassRates]:
-    """`confusion` counts [labeled as, classified as]; each image is `worth` so many draws."""
-    right, tested, given = (n.tolist() for n in (confusion.diagonal(), *map(confusion.sum, (1, 0))))
-    return [
-        ClassRates(
-            name,
-            labels[k],
-            tested[k],
-            # With none of its own images tested, each that it is given would be a mistake.
-            precision=wilson(right[k] / given[k], worth * given[k])
-            if given[k] and tested[k]
-            else None,
-            recall=wilson(right[k] / tested[k], worth * tested[k]) if tested[k] else None,
-        )
-        for k, name in enumerate(classes)
-    ]
+@dataclass(frozen=True)
+class Answers:
+    """(N,) each: the tested images' classes, those that they got, and their units."""
+
+    truth: np.ndarray
+    guesses: np.ndarray
+    units: np.ndarray
+    worth: float = 1  # of a unit, in draws
+
+    def draws(self, weights: np.ndarray) -> float:
+        """So many independent draws would be as uncertain as a mean with these `weights`, if the
+        images of a unit were all right or all wrong. It is Kish's effective sample size.
+        """
+        sums = np.bincount(self.units, weights)
+        return self.worth * float(sums.sum() ** 2 / (sums**2).sum())
+
+    def rate(self, weights: np.ndarray) -> Rate:
+        right = weights[self.truth == self.guesses].sum() / weights.sum()
+        return wilson(float(right), self.draws(weights))
 
 
-def overall_rates(confusion: np.ndarray, worth: float = 1) -> tuple[Rate, Rate]:
+def class_rates(classes: list[str], labels: list[int], answers: Answers) -> list[ClassRates]:
+    def rates(k: int) -> ClassRates:
+        own, given = answers.truth == k, answers.guesses == k
+        # With none of its own images tested, each that it is given would be a mistake.
+        precision = answers.rate(given) if given.any() and own.any() else None
+        recall = answers.rate(own) if own.any() else None
+        return ClassRates(classes[k], labels[k], int(own.sum()), precision, recall)
+
+    return [rates(k) for k in range(len(classes))]
+
+
+def overall_rates(classes: int, answers: Answers) -> tuple[Rate, Rate]:
     """Accuracy, and the mean of the recalls. An untested class could have any recall."""
-    tested = confusion.sum(1)
-    right, counts = confusion.diagonal()[tested > 0], tested[tested > 0]
-    # So many draws from one class would be as uncertain as this mean.
-    draws = float(len(counts) ** 2 / (1 / counts).sum())
-    mean = wilson(float((right / counts).mean()), worth * draws)
-    known = len(counts) / len(tested)
+    tested = np.bincount(answers.truth)
+    mean, known = answers.rate(1 / tested[answers.truth]), int((tested > 0).sum()) / classes
     balanced = Rate(mean.value, known * mean.low, known * mean.high + 100 * (1 - known))
-    return wilson(float(right.sum() / counts.sum()), worth * int(counts.sum())), balanced
+    return answers.rate(np.ones(len(answers.truth))), balanced
 
 
 def wilson(share: float, count: float) -> Rate:

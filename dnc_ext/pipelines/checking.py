@@ -7,11 +7,11 @@ from typing import Any
 from dnc_ext.data import load_images
 from dnc_ext.errors import counted
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.checking import checked, few_of
+from dnc_ext.inference.checking import checked, few_of, require_few_classes
 from dnc_ext.pipelines.applying import embedded, skipped
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import load_labeled, load_support, ready_model, result_of
-from dnc_ext.settings import Bands, Labeled
+from dnc_ext.settings import Bands, Grouped
 from dnc_ext.settings.everyday import Check
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,12 @@ def run_checking(job: Check) -> dict[str, Any]:
     assert folder
     given = [load_support(folder, job)]
     if job.test and job.test.is_file():
-        options = job.given(Labeled, Bands) | {"labels": job.test}
+        options = job.given(Grouped, Bands) | {"labels": job.test}
         given.append(load_labeled(job.images or folder, **options))
     elif job.test:
         given.append(load_labeled(job.test, **job.given(Bands)))
-    elif job.images and job.has_labels:
+    require_few_classes(*given)
+    if not job.test and job.images and job.has_labels:
         given.append(few_of(load_images(job.images, **job.given(Bands))))
     model = ready_model(job)
     log.info(f"Checking a classifier of {counted(len(given[0]), 'label')}")

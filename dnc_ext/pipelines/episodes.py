@@ -6,16 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from dnc_ext.data import ImageSet
+from dnc_ext.data.groups import group_numbers, split_by_group
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Episodes, Score, sample_episodes
-from dnc_ext.fewshot.episodes import large_classes
+from dnc_ext.fewshot.episodes import usable_classes
 from dnc_ext.fewshot.evaluation import classify
 
 WAYS, SHOTS, QUERIES = 5, (1, 5), 15  # the paper's
 
 
 def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
-    unlabeled, labeled = images.split(share)
+    unlabeled, labeled = split_by_group(images, share)
     if len(unlabeled) < 2:
         raise InputError(f"an unlabeled share of {share} gives one image, but training needs two")
     return unlabeled, labeled
@@ -25,6 +26,7 @@ def draw_episodes(
     images: ImageSet, shots: Sequence[int] = SHOTS, **options: Any
 ) -> dict[str, Episodes]:
     labels, classes = images.require_labels(), images.classes
+    options["groups"] = group_numbers(images)
     # The most shots first, so that a class too small is told all that it needs.
     drawn = {k: sample_episodes(labels, classes, k, **options) for k in sorted(shots)[::-1]}
     return {f"{k}-shot": drawn[k] for k in sorted(drawn)}
@@ -32,7 +34,8 @@ def draw_episodes(
 
 def fitting_episodes(images: ImageSet, **options: Any) -> dict[str, Episodes]:
     """The paper's episodes, without any rare class, and with fewer ways if few classes are left."""
-    among = large_classes(images.require_labels(), images.classes, max(SHOTS) + QUERIES, ways=2)
+    labels, groups = images.require_labels(), group_numbers(images)
+    among = usable_classes(labels, images.classes, groups, max(SHOTS), QUERIES, ways=2)
     return draw_episodes(images, ways=max(2, min(WAYS, len(among))), among=among, **options)
 
 
@@ -43,7 +46,8 @@ def score(features: Tensor, episodes: dict[str, Episodes], classifier: str) -> d
 def described(episodes: Mapping[str, Episodes]) -> dict[str, int]:
     first = next(iter(episodes.values()))
     count, ways, queries = first.query.shape
-    return {"episodes": count, "ways": ways, "queries": queries, "seed": first.seed}
+    groups = {} if first.groups is None else {"groups": int(first.groups.max()) + 1}
+    return {"episodes": count, "ways": ways, "queries": queries, "seed": first.seed} | groups
 
 
 def summaries(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:

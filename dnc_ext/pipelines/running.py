@@ -13,7 +13,7 @@ from dnc_ext.data import ImageSet, load_digits, load_images
 from dnc_ext.errors import InputError, in_context
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
-from dnc_ext.inference.checking import Sample, check_features
+from dnc_ext.inference.checking import Sample, check_features, relatives
 from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.pipelines.adapting import adapt_as_asked, check_names
 from dnc_ext.pipelines.episodes import compared, described, fitting_episodes, score, split_images
@@ -21,7 +21,7 @@ from dnc_ext.pipelines.outputs import Outputs, write_result
 from dnc_ext.pipelines.planning import with_preset
 from dnc_ext.pipelines.stages import joined, timed
 from dnc_ext.report import report_page
-from dnc_ext.settings import Bands, Labeled, Published, Tolerant
+from dnc_ext.settings import Bands, Grouped, Published, Tolerant
 from dnc_ext.settings.research import Run
 
 # A digit that is cut in half, or mirrored, is another.
@@ -42,7 +42,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
     check_names(job, job.algorithm)
     with joined(job.device) as device:
         if job.data:
-            images = load_images(job.data, **job.given(Labeled, Published, Bands, Tolerant))
+            images = load_images(job.data, **job.given(Grouped, Published, Bands, Tolerant))
         else:
             images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
         unlabeled, labeled = split_images(images, job.unlabeled)
@@ -64,6 +64,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         scores = [score(features, episodes, job.classifier) for features in (before, after)]
         result["check"] = checks(labeled, source=before, adapted=after)
     result |= compared(source=scores[0], adapted=scores[1])
+    result["worse"] = worse(result["gain"])
     result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
     result["skipped"] += images.skipped
     result["evaluation"] = {"classifier": job.classifier} | described(episodes)
@@ -77,6 +78,20 @@ def run_job(job: Run) -> dict[str, Any] | None:
     return result
 
 
+def worse(gains: dict[str, dict[str, float]]) -> str | None:
+    """A sentence, if the adapter lost on average, or clearly at any number of shots."""
+    clear = any(gain["mean"] < -gain["ci95_images"] for gain in gains.values())
+    if not clear and sum(gain["mean"] for gain in gains.values()) >= 0:
+        return None
+    changes = " and ".join(f"{gain['mean']:+.2f} points {name}" for name, gain in gains.items())
+    if clear:
+        return f"The adapter is worse than the source model: {changes}. Use the model without it."
+    return (
+        f"The adapter scored worse than the source model, though within the intervals: {changes}. "
+        "Nothing here speaks for using it."
+    )
+
+
 def checks(images: ImageSet, **features: Tensor) -> dict[str, Any] | None:
     """What `dnc check` says of each model, on a fixed random choice of the images."""
     if len(images.classes) > CHECKED_CLASSES:
@@ -84,11 +99,14 @@ def checks(images: ImageSet, **features: Tensor) -> dict[str, Any] | None:
     few = images.at_most(CHECKED_IMAGES // len(images.classes))
     positions = {name: position for position, name in enumerate(images.names)}
     rows = [positions[name] for name in few.names]
+    chosen = {model: each[rows].cpu() for model, each in features.items()}
+    units, duplicates = relatives([few], next(iter(chosen.values())))  # the same for each model
     try:
-        return {
-            model: asdict(check_features(Sample.of(few, each[rows].cpu()), random=True))
-            for model, each in features.items()
+        found = {
+            model: check_features(Sample.of(few, each, units), random=True)
+            for model, each in chosen.items()
         }
     except InputError as error:  # features that have collapsed are all copies of one
         log.info(f"note: the classes cannot be checked: {error}")
         return None
+    return {model: asdict(replace(each, duplicates=duplicates)) for model, each in found.items()}

@@ -14,6 +14,8 @@ from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedding import require_finite
 from dnc_ext.inference.exposure import has_trained, record_trained
+from dnc_ext.inference.folds import hold_out
+from dnc_ext.inference.near_copies import units_in
 from dnc_ext.inference.prediction import fit_linear
 from dnc_ext.models import evaluating, unwrapped
 from dnc_ext.progress import Progress
@@ -125,6 +127,7 @@ def finetune(
         model: After `prepare`, `conform` or `load_adapter`.
         images: Labeled, and best some hundreds. Blank ones and copies are left out.
         held_out: The share of each class that only judges. By default a fifth, or about 150 images.
+            Near copies stay together, as do the groups of `load_images(group_column=...)`.
         steps: By default 30 epochs, within 60 to 3,000 steps.
         rotate: By default, with `flip`, if turned images resemble their class as upright ones do.
         size, seed, batch_size, learning_rate, flip, min_crop: As in `conform`.
@@ -149,7 +152,9 @@ def finetune(
     spec, progress = images.input_spec(model, size, widen=True), distributed.leads() and progress
     screened = screen(pixels := images.store(spec, progress=progress))
     labels, notes = _labels(images, screened), screened.notes()
-    held = _held(labels, held_out, has_trained(model, images)[screened.kept])
+    units = units_in(images.read_as(spec))
+    trained = torch.isin(units, units[has_trained(model, images)])
+    held = _held(labels, units[screened.kept], held_out, trained[screened.kept])
     count = int((~held).sum())
     batch_size = min(batch_size or Finetune.batch_size, count)
     min_crop = min_crop or Finetune.augmentation.min_crop
@@ -193,30 +198,28 @@ def _labels(images: ImageSet, screened: Screened) -> Tensor:
     """Of the kept images, numbered by the classes that they have."""
     labels, names = images.require_labels(), images.names
     pairs = [(a, b) for b, a in screened.duplicates.items() if labels[a] != labels[b]]
-    if twins := [f"{names[a]} (not {names[b]})" for a, b in pairs]:
-        warn(f"equal images have different classes; taking that of {listed(twins)}")
+    if clashes := [f"{names[a]} (not {names[b]})" for a, b in pairs]:
+        warn(f"equal images have different classes; taking that of {listed(clashes)}")
     present, labels = labels[screened.kept].unique(return_inverse=True)
     if len(present) < 2:
         raise InputError("fine-tuning needs two classes or more, blank frames and copies aside")
     return labels
 
 
-def _held(labels: Tensor, share: float | None, trained: Tensor) -> Tensor:
+def _held(labels: Tensor, units: Tensor, share: float | None, trained: Tensor) -> Tensor:
     """A fixed random part of each class, of those that have not `trained` the model before: one
-    image at least, unless it is the only one.
+    of its `units` at least, unless it is the only one.
     """
     counts = labels.bincount()
     wanted = share * counts if share else (HELD_SHARE * counts).clamp(max=ENOUGH_HELD / len(counts))
-    held = torch.zeros(len(labels), dtype=torch.bool)
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    members = order[labels[order].argsort(stable=True)].split(counts.tolist())
-    for rows, count in zip(members, wanted.round().int().tolist(), strict=True):
-        held[rows[~trained[rows]][: min(max(count, 1), len(rows) - 1)]] = True
+    held = hold_out(labels, units, wanted.round().int().clamp(min=1), trained)
     if (judged := len(labels[held].unique())) < 2:
         fresh = ", leaving out those that trained this adapter" * bool(trained.any())
+        joined = "; near copies or a group count as one" * (len(units.unique()) < len(units))
         raise InputError(
-            f"fine-tuning needs two classes of two images or more, but has {judged}{fresh}"
+            f"fine-tuning needs two classes of two images or more, but has {judged}{fresh}{joined}"
         )
-    if (count := int(held.sum())) < FEW_HELD:
-        warn(f"only {count} images are held out, so their accuracy is rough; label more")
+    if (count := len(units[held].unique())) < FEW_HELD:
+        what = "images" if count == held.sum() else "groups or sets of near copies"
+        warn(f"only {count} {what} are held out, so their accuracy is rough; label more")
     return held

@@ -94,6 +94,14 @@ def most_confused(check: Mapping[str, Any], most: int) -> list[dict[str, Any]]:
     return [check["classes"][row] | {"counts": counts[row, shown].tolist()} for row in shown]
 
 
+def _without_folders(setting: Any) -> Any:
+    """A page is passed on, and an absolute path may name a user, a customer or a patient."""
+    if isinstance(setting, list | tuple):
+        return ", ".join(str(_without_folders(each)) for each in setting)
+    is_absolute = isinstance(setting, str | Path) and Path(setting).is_absolute()
+    return Path(setting).name if is_absolute else setting
+
+
 def _rendered(template: str, **values: Any) -> str:
     templates = Environment(
         loader=PackageLoader(__package__, "templates"),
@@ -103,5 +111,6 @@ def _rendered(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     templates.filters["last_part"] = lambda path: Path(path).name or path
+    templates.filters["without_folders"] = _without_folders
     page = templates.get_template(template).render(version=__version__, **values)
     return page.encode(errors="backslashreplace").decode()  # a file's name may not be Unicode

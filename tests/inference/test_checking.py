@@ -12,13 +12,18 @@ from dnc_ext import check, predict
 from dnc_ext.errors import InputError
 from dnc_ext.inference import advice
 from dnc_ext.inference.checking import Sample, check_features
-from dnc_ext.inference.rates import class_rates, overall_rates, wilson
+from dnc_ext.inference.rates import Answers, class_rates, overall_rates, wilson
 from dnc_ext.inference.suggestion import choose
 from tests.inference.clusters import clusters
 
 
 def sample(features, labels):
     return Sample(features, ["abcdef"[k] for k in labels], [f"{n}.png" for n in range(len(labels))])
+
+
+def answers(confusion):
+    cells = np.repeat(np.arange(confusion.size), confusion.ravel())
+    return Answers(*np.divmod(cells, len(confusion)), np.arange(len(cells)))
 
 
 def test_the_figures_are_scikit_learns_leave_one_out():
@@ -51,7 +56,7 @@ def test_the_interval_of_the_average_class_holds_as_often_as_it_claims():
     recalls, counts = np.array([0.95, 0.9, 0.8, 0.7]), np.array([60, 10, 5, 3])
     held = []
     for right in np.random.default_rng(0).binomial(counts, recalls, (1000, 4)):
-        _, rate = overall_rates(np.diag(right) + np.roll(np.diag(counts - right), 1, 1))
+        _, rate = overall_rates(4, answers(np.diag(right) + np.roll(np.diag(counts - right), 1, 1)))
         held.append(rate.low <= 100 * recalls.mean() <= rate.high)
     assert 0.92 < np.mean(held) < 0.99
 
@@ -120,8 +125,10 @@ def test_a_separate_test_scores_what_predict_gives():
 )
 def test_the_verdict(confusion, opening, step):
     confusion = np.array(confusion)
-    rates = class_rates(list("abcdefghij")[: len(confusion)], confusion.sum(1).tolist(), confusion)
-    _, balanced = overall_rates(confusion)
+    rates = class_rates(
+        list("abcdefghij")[: len(confusion)], confusion.sum(1).tolist(), answers(confusion)
+    )
+    _, balanced = overall_rates(len(confusion), answers(confusion))
     assert advice.verdict(rates, balanced).startswith(opening)
     assert step in " ".join(advice.next_steps(rates, confusion, balanced, 0, True))
 
