@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -15,6 +15,7 @@ from scipy.ndimage import distance_transform_edt
 from dnc_ext.data.decode.raster import Raster, Request, from_extra
 from dnc_ext.data.decode.rendering import is_known
 from dnc_ext.data.decode.tiff import is_mask
+from dnc_ext.data.scene_edge import Edge, centres
 from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
@@ -22,6 +23,7 @@ from dnc_ext.files import StrPath
 WINDOW_BYTES, WINDOW_SIDE, WINDOW_TILES = 2**26, 2048, 2**14
 CACHE_BYTES = 2**28  # GDAL would take a twentieth of the machine's memory
 OVERVIEW_SIDE = 1024
+LOSSY = "JPEG", "WEBP", "JP2", "JXL"  # in the name of a driver or a compression
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,42 @@ class Scene(Source):
         self._flags = {flag.name for flag in dataset.mask_flag_enums[0]}
         self._inverted = "MINISWHITE" in dataset.tags(ns="IMAGE_STRUCTURE")
         self._palette, self._alpha = None, False
+        self._nodata = dataset.nodata
+        self._scaling = {"scales": dataset.scales, "offsets": dataset.offsets}
         if dataset.colorinterp[0].name == "palette":
             self._palette = np.array([*dataset.colormap(1).values()], np.uint8)[:, :3]
-            self._inverted = False
+            self._inverted, self._scaling = False, {}
         shrink = max(1, max(dataset.shape) / OVERVIEW_SIDE, (dataset.count / 16) ** 0.5)
         self._reduced = {"out_shape": tuple(math.ceil(side / shrink) for side in dataset.shape)}
         if dataset.count > 1 and dataset.colorinterp[-1].name == "alpha":
             self._alpha = is_mask(dataset.read(dataset.count, **self._reduced), georeferenced=True)
-        self.overview = self._read(**self._reduced)
+        self.edge: Edge | None = None
+        self._plain_overview = self._read(**self._reduced)
+
+    @property
+    def overview(self) -> tuple[np.ndarray, np.ndarray]:
+        """The reduced copy (h, w, bands), and where it has data."""
+        return self._less_edge(*self._plain_overview, slice(0, self.height), slice(0, self.width))
+
+    def find_edge(self) -> Edge | None:
+        """Unless the file says what is no-data. Once it is the scene's `edge`, it has no data."""
+        if self._flags != {"all_valid"} or self._alpha:
+            return None
+        reduced, rows, columns = (
+            self._plain_overview[0],
+            slice(0, self.height),
+            slice(0, self.width),
+        )
+        down = centres(rows, reduced.shape[0]).astype(int)
+        across = centres(columns, reduced.shape[1]).astype(int)
+        border = [
+            *(self._at(slice(y, y + 1), columns)[0][0, across] for y in (0, self.height - 1)),
+            *(self._at(rows, slice(x, x + 1))[0][down, 0] for x in (0, self.width - 1)),
+        ]
+        coding = (
+            f"{self.dataset.driver} {self.dataset.tags(ns='IMAGE_STRUCTURE').get('COMPRESSION')}"
+        )
+        return Edge.found(reduced, border, self.dataset.shape, any(n in coding for n in LOSSY))
 
     def path(self, index: int) -> Path:
         return self._path
@@ -78,14 +108,14 @@ class Scene(Source):
 
     def as_raster(self, samples: np.ndarray, request: Request) -> Raster:
         colours = samples[..., :-1] if self._alpha and not request.as_bands else samples
-        return Raster(colours, inverted=self._inverted, nodata=self.dataset.nodata)
+        return Raster(colours, inverted=self._inverted, nodata=self._nodata, **self._scaling)
 
     def known(self, rows: slice, columns: slice) -> np.ndarray:
         """(H, W): false for no-data."""
         is_float = np.dtype(self.dataset.dtypes[0]).kind == "f"
-        if self._flags == {"all_valid"} and not (is_float or self._alpha):
+        if self._flags == {"all_valid"} and not (is_float or self._alpha or self.edge):
             return np.ones((rows.stop - rows.start, columns.stop - columns.start), bool)
-        return self._read(window=_window(rows, columns))[1]
+        return self._at(rows, columns)[1]
 
     def windows(self, down: int, across: int, most: float) -> Iterator[tuple[slice, slice]]:
         """Parts of a grid of down × across cells on the scene, each of about `most` cells at most.
@@ -101,15 +131,24 @@ class Scene(Source):
 
     def tiles(self, down: Axis, across: Axis) -> Iterator["Tiles"]:
         for rows, columns in self.windows(len(down.starts), len(across.starts), WINDOW_TILES):
-            samples, known = self._read(window=_window(down.pixels(rows), across.pixels(columns)))
+            samples, known = self._at(down.pixels(rows), across.pixels(columns))
             yield Tiles(self, samples, known, _spans(down, rows), _spans(across, columns))
+
+    def _at(self, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+        window = (rows.start, rows.stop), (columns.start, columns.stop)
+        return self._less_edge(*self._read(window=window), rows, columns)
+
+    def _less_edge(
+        self, samples: np.ndarray, known: np.ndarray, rows: slice, columns: slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return samples, known & ~self.edge.covers(samples, rows, columns) if self.edge else known
 
     def _read(self, **part: Any) -> tuple[np.ndarray, np.ndarray]:
         """The samples (H, W, bands), and where any band has data."""
         planes = self.dataset.read(**part)
         known = np.zeros(planes.shape[1:], bool)
         for plane in planes[:-1] if self._alpha else planes:
-            known |= is_known(plane, self.dataset.nodata)
+            known |= is_known(plane, self._nodata)
         if self._alpha:
             known &= planes[-1] > 0
         elif self._flags == {"per_dataset"}:
@@ -163,16 +202,6 @@ def open_scene(scene: StrPath | Scene) -> Iterator[Scene]:
             raise InputError(f"cannot read the scene {path}: {cause}") from error
 
 
-def pixel_metres(path: Path) -> float | None:
-    """A pixel's width on the ground, if the file has a projection."""
-    import rasterio
-
-    with suppress(rasterio.errors.RasterioError), rasterio.open(path.absolute()) as dataset:
-        if dataset.crs and dataset.crs.is_projected:
-            return dataset.res[0] * dataset.crs.linear_units_factor[1]
-    return None
-
-
 def filled(samples: np.ndarray, known: np.ndarray) -> np.ndarray:
     """With the data mirrored into its gaps. To a model, a black corner looks like water."""
     if known.all():
@@ -187,7 +216,3 @@ def _spans(axis: Axis, tiles: slice) -> dict[int, slice]:
     """Each tile's pixels, within the window of them all."""
     starts = (axis.starts[tiles] - axis.starts[tiles.start]).tolist()
     return {tile: slice(at, at + axis.side) for tile, at in enumerate(starts, tiles.start)}
-
-
-def _window(rows: slice, columns: slice) -> tuple[tuple[int, int], tuple[int, int]]:
-    return (rows.start, rows.stop), (columns.start, columns.stop)

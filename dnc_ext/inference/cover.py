@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dnc_ext.data.ground import placement
 from dnc_ext.data.scene import Axis, Scene
 
 FORMAT = 1
@@ -45,13 +46,10 @@ class Cover:
         nodata, source = np.iinfo(dtype).max, scene.dataset
         grids = np.stack([self.labels, (100 * self.confidences).round()])
         grids = np.where(self.labels < 0, nodata, grids).astype(dtype)
-        points, their_crs = source.gcps
-        place = {"crs": source.crs, "transform": source.transform}
-        place = {"crs": their_crs, "gcps": points} if points and not source.crs else place
         layout = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "interleave": "band"}
         layout |= {"compress": "deflate", "photometric": "palette", "bigtiff": "if_safer"}
         shape = {"width": scene.width, "height": scene.height, "count": 2, "dtype": dtype}
-        profile = {"nodata": nodata, "rpcs": source.rpcs, **shape, **place, **layout}
+        profile = {"nodata": nodata, **shape, **placement(source), **layout}
         with rasterio.MemoryFile() as memory:
             with memory.open("GTiff", **profile) as file:
                 file.write_colormap(1, dict(enumerate(map(tuple, self.colours().tolist()))))

@@ -1,25 +1,29 @@
 """The classes of a large scene, tile by tile."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
+import logging
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.ground import pixel_metres
 from dnc_ext.data.image_set import alike
 from dnc_ext.data.reading import Numbers, Reading
 from dnc_ext.data.remarks import Remarks
-from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene, pixel_metres
+from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover
-from dnc_ext.inference.embedded import describer, embed_sets
-from dnc_ext.inference.embedding import batch_size_for, join_features
+from dnc_ext.inference.embedded import Embedded, describer
+from dnc_ext.inference.embedding import batch_size_for, join_features, run_batches
 from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.prediction import learn, support_classes
 from dnc_ext.models.calling import dtype_of
@@ -28,6 +32,14 @@ from dnc_ext.progress import Progress, progress_bar
 MAX_TILES = 50_000_000
 FEW_STRANGE = 0.25  # of the tiles; a twentieth of the support's own kind would be
 SAME_GROUND = 1.5  # the ratio of two pixel sizes up to which things look alike
+SAME_SIZE = 0.02  # projections stretch one sensor's pixels by less than this
+LEAST_SIDE = 4  # of a tile, in pixels
+INSPECTED = 32  # of the support's files
+
+Sides = tuple[int, int]  # a width and a height, in pixels
+Describer = Callable[[Tensor], Tensor]
+
+log = logging.getLogger(__name__)
 
 
 def map_scene(
@@ -50,7 +62,8 @@ def map_scene(
         model, support, reject, size, precision, progress: As for `predict`.
         scene: A file that rasterio reads, of any size.
         out: A GeoTIFF to write, of classes and confidence on the scene's own pixels.
-        tile: A tile's side in the scene's pixels. By default, that of the support's first image.
+        tile: A tile's side in the scene's pixels. By default it covers as much ground as a labeled
+            image or, if the files do not tell, has as many pixels as the first.
         stride: The pixels from one tile to the next. By default they do not overlap.
         bands: The scene's, from 1, if they lie in other places than the support's.
 
@@ -58,7 +71,8 @@ def map_scene(
         The `classes`, and the grids `labels` and `confidences`, with a cell for each tile.
 
     Raises:
-        InputError: The scene cannot be read, is smaller than a tile, or has no data.
+        InputError: The scene cannot be read, is smaller than a tile, is far coarser than the
+            support, or has no data.
 
     Example:
         >>> map_scene(model, load_images("labeled"), "scene.tif", "cover.tif", stride=32)
@@ -67,16 +81,24 @@ def map_scene(
         if out is not None and Path(out).expanduser().resolve() == scene.path(0).resolve():
             raise InputError(f"the map would replace its scene, {out}; choose another name")
         classes, own = support_classes(support := as_image_set(support))
-        down, across = _grid(scene, *((tile, tile) if tile is not None else support.tile), stride)
+        for name, value in ("tile", tile), ("stride", stride):
+            if value is not None and not (isinstance(value, int) and value > 0):
+                raise InputError(f"{name} must be a positive number of pixels, not {value!r}")
+        fitting = _same_ground(scene, support)
+        down, across = _grid(scene, *(sides := _tile(tile, fitting, support.tile)), stride)
+        _leave_out_edge(scene, support)
         support, image = alike(model, support, as_image(scene, bands))
         spec = image.input_spec(model, size)
         scene.read(0, spec)  # refuses other bands before the long work
-        _compare_ground(scene, across.side, support)
-        (known,) = embed_sets(model, support, size=size, precision=precision, progress=progress)
+        on_support = on_scene = run = describer(model, precision)
+        if sides == fitting:
+            on_support = _blurred(run, support.tile, sides, spec.size)
+            on_scene = _blurred(run, sides, support.tile, spec.size)
+        known = _embedded(model, on_support, support, size, progress)
         classifier, unfamiliarity = learn(known, progress), known.unfamiliarity(own)
         labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
         confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
-        with closing(_windows(model, scene, down, across, spec, precision, progress)) as windows:
+        with closing(_windows(model, on_scene, scene, down, across, spec, progress)) as windows:
             for cells, features, structure in windows:
                 confidences[cells], labels[cells] = classifier.best(features)
                 strange[cells] = unfamiliarity(features, structure) > LIMIT
@@ -99,15 +121,15 @@ def as_image(scene: Scene, bands: Numbers) -> ImageSet:
 @torch.no_grad()
 def _windows(
     model: nn.Module,
+    run: Describer,
     scene: Scene,
     down: Axis,
     across: Axis,
     spec: models.InputSpec,
-    precision: str,
     progress: Progress,
 ) -> Generator[tuple[tuple[np.ndarray, ...], Tensor, Tensor], None, None]:
     """For each window with data: its tiles' rows and columns, features and `structure_of`."""
-    run, remarks = describer(model, precision), Remarks(spec)
+    remarks = Remarks(spec)
     device, total = models.device_of(model), len(down.starts) * len(across.starts)
 
     def batches(tiles: Tiles) -> Iterator[Tensor]:
@@ -127,9 +149,6 @@ def _windows(
 
 
 def _grid(scene: Scene, width: int, height: int, stride: int | None) -> tuple[Axis, Axis]:
-    for name, value in ("tile", width), ("stride", stride):
-        if value is not None and not (isinstance(value, int) and value > 0):
-            raise InputError(f"{name} must be a positive number of pixels, not {value!r}")
     if width > scene.width or height > scene.height:
         raise InputError(
             f"the scene has {scene.width}×{scene.height} pixels, which is less than a tile of "
@@ -145,12 +164,76 @@ def _grid(scene: Scene, width: int, height: int, stride: int | None) -> tuple[Ax
     return down, across
 
 
-def _compare_ground(scene: Scene, side: int, support: ImageSet) -> None:
-    (first,) = support.subset([0]).paths
-    if first and (theirs := pixel_metres(first)) and (own := pixel_metres(scene.path(0))):
-        fitting = support.tile[0] * theirs / own
-        if not 1 / SAME_GROUND < side / fitting < SAME_GROUND:
-            warn(
-                f"a tile of the scene is {side * own:,.0f} m wide, and an image of the support "
-                f"{fitting * own:,.0f} m; --tile {max(1, round(fitting))} makes them alike"
-            )
+def _tiles_of(support: ImageSet) -> Iterator[Scene]:
+    """A few of its files, from all over it, where rasterio reads them."""
+    files = support.whole_files or []
+    for path in files[:: max(1, math.ceil(len(files) / INSPECTED))]:
+        with suppress(InputError), open_scene(path) as tile:
+            yield tile
+
+
+def _leave_out_edge(scene: Scene, support: ImageSet) -> None:
+    """Unless most labeled images have one too: then it is their background, as around cells."""
+    if scene.edge or not (edge := scene.find_edge()):
+        return
+    edged = [tile.find_edge() is not None for tile in _tiles_of(support)]
+    if 2 * sum(edged) <= len(edged):
+        scene.edge = edge
+        log.info(f"The scene's edge of value {edge.fill:g} is taken for no-data")
+
+
+def _same_ground(scene: Scene, support: ImageSet) -> Sides | None:
+    """The scene's pixels that cover as much ground as a labeled image, if the files tell."""
+    if (own := pixel_metres(scene.dataset)) is None:
+        return None
+    tiles = ((pixel_metres(each.dataset), (each.width, each.height)) for each in _tiles_of(support))
+    if not (extents := [metres * sides for metres, sides in tiles if metres is not None]):
+        return None
+    sides = np.median(extents, 0) / own
+    if np.allclose(sides, support.tile, rtol=SAME_SIZE, atol=0):
+        return support.tile
+    width, height = sides.round().clip(1).astype(int).tolist()
+    return width, height
+
+
+def _tile(given: int | None, fitting: Sides | None, labeled: Sides) -> Sides:
+    if fitting is None:
+        return labeled if given is None else (given, given)
+    covers = "a labeled image covers as much ground as {}×{} of the scene's pixels".format(*fitting)
+    if given is not None:
+        if not 1 / SAME_GROUND < given / math.sqrt(math.prod(fitting)) < SAME_GROUND:
+            warn(f"{covers}, which are the tiles without --tile {given}")
+        return given, given
+    if min(fitting) < min(LEAST_SIDE, *labeled):
+        raise InputError(
+            f"{covers}, which is too few to tell a class; label images of the scene's resolution, "
+            "or give --tile if the georeferencing is wrong"
+        )
+    if fitting != labeled:
+        log.info(f"Cutting tiles by their size on the ground: {covers}")
+    return fitting
+
+
+def _blurred(run: Describer, own: Sides, other: Sides, size: int) -> Describer:
+    """`run` for images of `own` pixels, with no more detail than those of `other` pixels have.
+    Or else the classifier would learn, or meet, textures that only one side can show.
+    """
+    width, height = (min(size, *sides) for sides in zip(own, other, strict=True))
+    if (width, height) == (min(size, own[0]), min(size, own[1])):
+        return run
+
+    def blurring(x: Tensor) -> Tensor:
+        coarse = F.adaptive_avg_pool2d(x, (height, width))
+        return run(F.interpolate(coarse, size, mode="bilinear"))
+
+    return blurring
+
+
+@torch.no_grad()
+def _embedded(
+    model: nn.Module, run: Describer, support: ImageSet, size: int | None, progress: Progress
+) -> Embedded:
+    spec = support.input_spec(model, size)
+    with closing(run_batches(model, run, support, spec, None, progress)) as batches:
+        rows = join_features((batch.cpu() for batch in batches), len(support))
+    return Embedded(support, rows[:, :-1], rows[:, -1])

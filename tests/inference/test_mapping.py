@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
@@ -15,6 +16,8 @@ from dnc_ext.models import InputSpec, record_input_spec
 from tests.pictures import noise
 
 rasterio = pytest.importorskip("rasterio")
+CRS, RPC = rasterio.CRS, pytest.importorskip("rasterio.rpc").RPC
+GroundControlPoint = rasterio.control.GroundControlPoint
 pytestmark = pytest.mark.filterwarnings("error::dnc_ext.errors.DncWarning", "ignore:.*resemble no")
 
 SIDE, NAMES = 8, ["$x^", "forest", "wasser & café"]
@@ -125,19 +128,175 @@ def test_a_scene_has_the_supports_bands_and_range(tmp_path, bands, dtype):
         mapped(tmp_path, support, mosaic(), network=model(bands))
 
 
+def test_scale_and_offset_tags_apply(tmp_path):
+    """The support has reflectances, and the scene has them as Sentinel-2 stores them."""
+    for label, index in np.ndindex(3, 5):
+        values = tile(label, index, dtype=np.float32) / 10_000
+        written(tmp_path / f"support/{label}/{index}.tif", values)
+    plain = mosaic(dtype=np.float32) / 10_000
+    plain[0, 0] = np.nan
+    wanted = mapped(tmp_path, support := load_images(tmp_path / "support"), plain)
+    (stored := mosaic(dtype=np.uint16) * np.uint16([1, 2, 1]) + 1000)[0, 0] = 0
+    with rasterio.open(scene := written(tmp_path / "tagged.tif", stored, nodata=0), "r+") as file:
+        file.scales, file.offsets = (1e-4, 5e-5, 1e-4), (-0.1, -0.05, -0.1)
+    map_scene(model(), support, scene, tmp_path / "other.tif")
+    with rasterio.open(tmp_path / "other.tif") as file:
+        assert np.array_equal(file.read(), wanted.data)
+    assert np.array_equal(wanted[0, 1::SIDE, 1::SIDE], TRUTH)
+
+
 def test_a_plain_picture_with_a_palette_is_mapped(tmp_path, support):
     Image.fromarray(mosaic()).quantize(64).save(tmp_path / "scene.png")
     cover = map_scene(model(), support, tmp_path / "scene.png", tmp_path / "cover.tif")
     assert np.array_equal(cover.labels, TRUTH)
 
 
-def test_another_depth_or_ground_size_is_mentioned(tmp_path, support):
+def test_another_depth_is_mentioned(tmp_path, support):
     with pytest.warns(DncWarning, match="more than 8 bits and the support has 8"):
         mapped(tmp_path, support, mosaic(dtype=np.uint16))
-    finer = mosaic().repeat(2, 0).repeat(2, 1), {"transform": rasterio.Affine.scale(5, -5)}
-    with pytest.warns(DncWarning, match="40 m wide, .* 80 m; --tile 16"):
-        mapped(tmp_path, support, *finer)
-    assert np.array_equal(mapped(tmp_path, support, *finer, tile=16)[0, ::16, ::16], TRUTH)
+
+
+def placed(crs, x, y, width, height):
+    return {"crs": crs, "transform": rasterio.Affine(width, 0, x, 0, -height, y)}
+
+
+def points(crs, metres=5):
+    corners = [(0, 0), (0, 100), (70, 0), (70, 100)]
+    found = [GroundControlPoint(y, x, 500_000 + metres * x, 5e6 - metres * y) for y, x in corners]
+    return {"crs": crs, "transform": None, "gcps": found}
+
+
+def rpcs():
+    """Pixels of 5 m, at the equator."""
+    one, east, south = np.eye(20)[:3] * [[1], [1], [-1]]
+    fractions = {"samp_num": east, "line_num": south, "samp_den": one, "line_den": one}
+    scales = {"lat": 500 / 110_574, "long": 500 / 111_320, "line": 100, "samp": 100, "height": 1}
+    terms = {f"{name}_coeff": values.tolist() for name, values in fractions.items()}
+    terms |= {f"{name}_scale": value for name, value in scales.items()}
+    terms |= {f"{name}_off": 0 for name in scales}
+    return {"crs": None, "transform": None, "rpcs": RPC(**terms)}
+
+
+# The support's pixels are of 10 m. At 60° north, a degree is 55,800 m wide and 111,412 m high.
+@pytest.mark.parametrize(
+    ("profile", "across", "down"),
+    [
+        (placed("EPSG:32632", 500_000, 5e6, 5, 5), 16, 16),
+        (placed("EPSG:32632", 500_000, 5e6, 20, 20), 4, 4),
+        (placed("EPSG:4326", 9, 60, 5 / 111_412, 5 / 111_412), 32, 16),
+        (placed("EPSG:3857", 1e6, 8_399_738, 10, 10), 16, 16),
+        (placed("EPSG:2263", 1e6, 2e5, 5 / 0.3048, 5 / 0.3048), 16, 16),
+        (placed("+proj=longlat +R=3396190", 9, 0, 5 / 59_275, 5 / 59_275), 16, 16),
+        (placed('LOCAL_CS["site",UNIT["metre",1]]', 0, 0, 5, 5), 16, 16),
+        ({"transform": rasterio.Affine(3, 4, 500_000, 4, -3, 5e6)}, 16, 16),
+        (points("EPSG:32632"), 16, 16),
+        (rpcs(), 16, 16),
+        (placed("EPSG:4326", 500_000, 5e6, 5, 5), 8, 8),
+    ],
+    ids=(
+        "finer", "coarser", "degrees", "mercator", "feet", "mars", "local", "turned", "points",
+        "rpcs", "impossible",
+    ),
+)  # fmt: skip
+def test_tiles_cover_the_same_ground_as_the_support(tmp_path, support, profile, across, down):
+    values = np.asarray(Image.fromarray(mosaic()).resize((7 * across, 5 * down), Image.NEAREST))
+    cover = map_scene(model(), support, written(tmp_path / "scene.tif", values, **profile))
+    assert (cover.across.side, cover.down.side) == (across, down)
+    assert np.array_equal(cover.labels, TRUTH)
+
+
+class Contrast(nn.Module):
+    """Sees fine texture far better than colour."""
+
+    def forward(self, x):
+        return torch.cat([10 * x.diff().abs().mean((2, 3)), x.mean((2, 3))], 1)
+
+
+@pytest.mark.parametrize("finer", ["support", "scene"])
+def test_detail_that_one_side_lacks_decides_nothing(tmp_path, finer):
+    """At 10 m the dark class is chequered. At 20 m it is as smooth as the bright one."""
+
+    def tiles(metres):
+        squares = np.indices((SIDE, SIDE)).sum(0)[..., None] % 2 * np.ones(3, int)
+        dark, bright = 30 + 60 * squares, np.full_like(squares, 120)
+        if finer == "scene":  # and here it is the bright one, beside a dark one of coarse squares
+            dark, bright = 50 + 20 * squares[:4, :4].repeat(2, 0).repeat(2, 1), 110 + 20 * squares
+        pair = [Image.fromarray(each.astype(np.uint8)) for each in (dark, bright)]
+        return [np.asarray(each.reduce(metres // 10)) for each in pair]
+
+    ours, theirs = (10, 20) if finer == "support" else (20, 10)
+    for label, index in np.ndindex(2, 3):
+        place = placed("EPSG:32632", 500_000, 5e6, ours, ours)
+        written(tmp_path / f"support/{label}/{index}.tif", tiles(ours)[label] + index, **place)
+    place = placed("EPSG:32632", 500_000, 5e6, theirs, theirs)
+    scene = written(tmp_path / "scene.tif", np.hstack(tiles(theirs)), **place)
+    record_input_spec(network := Contrast(), InputSpec(SIDE, (0.5,) * 3, (0.5,) * 3))
+    assert map_scene(network, load_images(tmp_path / "support"), scene).labels.tolist() == [[0, 1]]
+
+
+def test_a_given_tile_overrules_the_ground(tmp_path, support):
+    coarse = placed("EPSG:32632", 500_000, 5e6, 40, 40)
+    with pytest.raises(InputError, match="as 2×2 of the scene's pixels, which is too few"):
+        mapped(tmp_path, support, mosaic(), coarse)
+    with pytest.warns(DncWarning, match="2×2 .* without --tile 8"):
+        found = mapped(tmp_path, support, mosaic(), coarse, tile=8)
+    assert np.array_equal(found[0, ::SIDE, ::SIDE], TRUTH)
+
+
+@pytest.mark.parametrize("profile", [points(CRS()), points("EPSG:32632"), rpcs()])
+def test_a_map_keeps_control_points_and_rpcs(tmp_path, support, profile):
+    def place(name):
+        with rasterio.open(tmp_path / name) as file:
+            found, crs = file.gcps
+            return [(p.row, p.col, p.x, p.y) for p in found], crs, file.rpcs, file.transform
+
+    found = mapped(tmp_path, support, mosaic().repeat(2, 0).repeat(2, 1), profile, tile=16)
+    assert np.array_equal(found[0, ::16, ::16], TRUTH)
+    assert place("cover.tif") == place("scene.tif")
+    assert any(place("cover.tif")[:3])
+
+
+@pytest.mark.parametrize("overview", [1024, 20])
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [(np.uint8, 0), (np.uint16, 0), (np.int16, -32768), (np.float32, -9999)]
+)
+def test_an_untagged_edge_gets_no_class(tmp_path, monkeypatch, overview, dtype, fill):
+    monkeypatch.setattr(scenes, "OVERVIEW_SIDE", overview)
+    values, support = mosaic(dtype=dtype), labeled(tmp_path / "support", dtype=dtype)
+    gaps = np.add(*np.indices(values.shape[:2])) < 24
+    gaps[0] = gaps[:, -1] = True  # thin lines
+    gaps[:12, 36:42] = gaps[6:12, 30:42] = True  # a hooked bay
+    values[gaps] = fill
+    values[24:32, 24:32] = values[-2:, 10:12] = 0  # a lake, and a shadow at the border
+    values[-4:, 40:48] = 1  # and dark water there
+    labels = mapped(tmp_path, support, values)[0]
+    assert np.array_equal(labels.mask, gaps)
+    truth = np.ma.array(TRUTH.repeat(SIDE, 0).repeat(SIDE, 1), mask=gaps)
+    assert (labels == truth)[:24].all()
+
+
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
+def test_the_fringe_that_jpeg_leaves_is_edge_too(tmp_path, support):
+    values = mosaic().repeat(4, 0).repeat(4, 1)
+    distances = np.add(*np.indices(values.shape[:2])) - 100
+    values[distances < 0] = 0
+    Image.fromarray(values).save(tmp_path / "scene.jpg", quality=90)
+    map_scene(model(), support, tmp_path / "scene.jpg", tmp_path / "cover.tif", tile=32)
+    with rasterio.open(tmp_path / "cover.tif") as file:
+        gaps = file.read_masks(1) == 0
+    fringe = (distances < 0) & np.asarray(Image.open(tmp_path / "scene.jpg")).any(2)
+    assert gaps[fringe].mean() > 0.8
+    assert gaps[distances < -16].all()
+    assert not gaps[distances >= 0].any()
+
+
+def test_black_is_data_where_the_labeled_images_lie_on_black(tmp_path):
+    inner = np.pad(np.ones((4, 4, 1), np.uint8), [(2, 2), (2, 2), (0, 0)])
+    for label, index in np.ndindex(3, 3):
+        written(tmp_path / f"cells/{label}/{index}.tif", tile(label, index) * inner)
+    found = mapped(tmp_path, load_images(tmp_path / "cells"), mosaic() * np.tile(inner, (5, 7, 1)))
+    assert not found.mask.any()
+    assert np.array_equal(found[0, ::SIDE, ::SIDE], TRUTH)
 
 
 def test_tiles_of_no_known_class_are_mentioned_or_rejected(tmp_path, support):

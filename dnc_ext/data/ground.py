@@ -1,0 +1,54 @@
+"""Where a file of rasterio's lies on the ground, and how large its pixels are there."""
+
+from typing import Any
+
+import numpy as np
+
+LONGITUDES = "EPSG:4326"  # of RPCs
+BODY = "datum", "ellps", "R", "a", "b", "rf", "f"  # what gives a planet's shape in PROJ's terms
+
+
+def placement(dataset: Any) -> dict[str, Any]:
+    """The options of `rasterio.open` that put a new file of the same size in the same place."""
+    from rasterio.crs import CRS
+
+    points, their_crs = dataset.gcps
+    if not dataset.transform.is_identity:
+        place = {"crs": dataset.crs, "transform": dataset.transform}
+    elif points:  # rasterio writes no points without a CRS, but takes an empty one
+        place = {"crs": their_crs or CRS(), "gcps": points}
+    else:
+        place = {"crs": dataset.crs}
+    return place | {"rpcs": dataset.rpcs}
+
+
+def pixel_metres(dataset: Any) -> np.ndarray | None:
+    """The middle pixel's width and height on the ground, if the file tells.
+
+    They are measured between points in space, since a degree has no one length, and a metre of
+    Web Mercator is half a metre in Oslo.
+    """
+    from rasterio import errors, transform, warp
+    from rasterio._err import CPLE_BaseError  # which rasterio raises, and exports nowhere else
+
+    place = placement(dataset)
+    rows, columns = dataset.height / 2 + np.r_[0, 0, 1], dataset.width / 2 + np.r_[0, 1, 0]
+    try:
+        if (crs := place["crs"]) and (mapping := place.get("transform") or place.get("gcps")):
+            xs, ys = transform.xy(mapping, rows, columns)
+        elif rpcs := place["rpcs"]:
+            # By default, the inverse of RPCs is only found to a tenth of a pixel.
+            with transform.RPCTransformer(rpcs, RPC_PIXEL_ERROR_THRESHOLD=1e-4) as inverse:
+                xs, ys = inverse.xy(rows, columns, [rpcs.height_off] * 3)
+            crs = warp.CRS.from_string(LONGITUDES)
+        else:
+            return None
+        if crs.is_geographic or crs.is_projected:
+            body = {key: value for key, value in crs.to_dict().items() if key in BODY}
+            points = np.array(warp.transform(crs, {"proj": "geocent", **body}, xs, ys, [0] * 3))
+        else:  # a site's own grid
+            points = np.array([xs, ys]) * crs.units_factor[1]
+    except (CPLE_BaseError, errors.CRSError, errors.TransformError):
+        return None  # its coordinates are not of its CRS, or it has too few points
+    sides = np.linalg.norm(points[:, 1:] - points[:, :1], axis=0)
+    return sides if np.isfinite(sides).all() and sides.all() else None
