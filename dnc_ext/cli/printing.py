@@ -59,13 +59,13 @@ def accuracy_table(result: Mapping[str, Any], rows: Mapping[str, Scores]) -> str
 
 
 def verification_table(files: Mapping[str, Mapping[str, Any]]) -> str:
-    titles = "Size, MB", "ms an image", "Same class as predict", "Features' cosine"
+    titles = "Size, MB", "ms an image", "Same class as predict", "Features' noise"
     caption = f"In onnxruntime on this CPU, on {files['float32']['images']:,} images"
     table = _figures("File", titles, caption)
     for kind, found in files.items():
         same = "no classifier" if found["agreement"] is None else f"{found['agreement']:.1f}%"
         size, speed = f"{found['bytes'] / 1e6:.1f}", f"{found['milliseconds']:.2f}"
-        table.add_row(kind, size, speed, same, f"{found['cosine']:.4f}")
+        table.add_row(kind, size, speed, same, f"{found['noise']:.2%}")
     return rendered(table)
 
 

@@ -11,6 +11,8 @@ from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.pipelines.stages import load_support, ready_model, result_of
 from dnc_ext.settings.everyday import Export
 
+log = logging.getLogger(__name__)
+
 
 def run_exporting(job: Export) -> dict[str, Any]:
     outputs = Outputs(job)
@@ -21,8 +23,10 @@ def run_exporting(job: Export) -> dict[str, Any]:
         support = support and support.readable(support.input_spec(model))
         verify = verify and verify.readable((support or verify).input_spec(model))
     fitted = f", with a classifier for {len(support):,} labeled images" if support else ""
-    logging.getLogger(__name__).info(f"Converting the model for {kind}{fitted}")
+    log.info(f"Converting the model for {kind}{fitted}")
     write, found = converted(model, job.out, support, int8=job.int8, verify=verify)
+    if job.int8 and not verify:
+        log.info("Verified on the support, whose classes are surest; --verify tries other images")
     with outputs.writing():
         write()
     return result_of(job, model) | {

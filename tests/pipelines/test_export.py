@@ -8,12 +8,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tifffile
 import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
 
 from dnc_ext import embed, export, load_adapter, load_images, models, predict
+from dnc_ext.errors import DncError
 from tests.pictures import noise, save
 
 
@@ -112,16 +114,101 @@ def test_int8_is_as_its_verification_says(photos, support, tmp_path):
     assert found["int8"].agreement == pytest.approx(100 * same.mean())
 
 
-def test_a_file_that_strays_is_shown_with_a_warning(dnc, photos, tmp_path, monkeypatch):
-    """One channel dwarfs the others, which then all round to 0."""
-    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 16, 3, bias=False)
-    layers[0].bias.data[0], layers[1].weight.data[:, 0] = 1e4, 0
-    model = torch.nn.Sequential(*layers)
-    models.record_input_spec(model, models.InputSpec(8, (0.5,) * 3, (0.25,) * 3))
+def with_spec(model, size=8):
+    models.record_input_spec(model, models.InputSpec(size, (0.5,) * 3, (0.25,) * 3))
+    return model.eval()
+
+
+def assert_features_agree(out, model, photos):
+    session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
+    batch = batch_of(photos, models.input_spec_of(model).size)
+    with torch.no_grad():
+        wanted = models.features(model, (torch.from_numpy(batch) - 0.5) / 0.25).numpy()
+    error = np.square(session.run(["features"], {"images": batch})[0] - wanted)
+    assert error.mean() < 0.01 * wanted.var(0, ddof=1).mean()
+
+
+def types_of(out, *shapes):
+    found = {tuple(tensor.dims): tensor.data_type for tensor in onnx.load(out).graph.initializer}
+    return [onnx.TensorProto.DataType.Name(found[shape]) for shape in shapes]
+
+
+def test_only_the_harmed_layers_stay_in_float(dnc, photos, tmp_path, monkeypatch):
+    """One channel dwarfs the others, which would all round to 0, as in MobileNetV3. And a dead
+    channel's weights dwarf those beside them.
+    """
+    layers = [torch.nn.Conv2d(*shape) for shape in ((3, 8, 3), (8, 16, 3), (16, 24, 1), (24, 9, 1))]
+    layers[0].bias.data[0], layers[1].weight.data[:, 0] = 1e3, 0
+    layers[1].bias.data[0], layers[1].weight.data[0], layers[2].weight.data[:, 0] = 0, 0, 1e3
+    model = with_spec(torch.nn.Sequential(*layers))
     monkeypatch.setattr(models, "load_backbone", lambda *_: model)
-    ending = dnc("export", "--int8", "--verify", photos, "--out", tmp_path / "model.onnx")
-    assert any("without --int8 it is exact" in line for line in ending.log)
-    assert re.search(r"float32 .* 1\.0000 *\n *int8 .* -?0\.\d+", ending.out)
+    ending = dnc("export", "--int8", "--verify", photos, "--out", out := tmp_path / "model.onnx")
+    assert_features_agree(out, model, photos)
+    assert types_of(out, *(tuple(each.weight.shape) for each in layers)) == [
+        "INT8", "INT8", "FLOAT", "INT8",
+    ]  # fmt: skip
+    assert any(re.match("Of 4 layers, .* 1 stay in float", line) for line in ending.log)
+    assert re.search(r"float32 .* 0\.00% *\n *int8 .* 0\.\d+%", ending.out)
+
+
+def test_int8_is_verified_unasked_and_refused_if_it_disagrees(support, tmp_path):
+    """In its only layer, a dead channel's weights dwarf the others."""
+    layer = torch.nn.Conv2d(3, 4, 1)
+    layer.weight.data[:, 0] = 1e3
+    model = with_spec(torch.nn.Sequential(torch.nn.Identity(), layer))
+    model[0].register_forward_hook(lambda _, __, x: x * torch.tensor([0.0, 1, 1])[:, None, None])
+    with pytest.raises(DncError, match=r"does not bear 8 bits: .* another class than predict"):
+        export(model, tmp_path / "model.onnx", load_images(support), int8=True)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("test_vit", {"img_size": 16, "patch_size": 4, "depth": 1, "embed_dim": 128}),
+        ("convnext_tiny", {"depths": (1,) * 4, "dims": (16, 16, 32, 128), "ls_init_value": 0.1}),
+    ],
+)
+def test_matrix_products_shrink(photos, support, tmp_path, name, options):
+    model = timm.create_model(name, num_classes=0, **options)
+    model = with_spec(model, options.get("img_size", 32))
+    found = export(model, out := tmp_path / "model.onnx", int8=True, verify=load_images(photos))
+    assert out.stat().st_size < 0.45 * found["float32"].bytes
+    assert_features_agree(out, model, photos)
+
+
+@pytest.fixture
+def thirteen(tmp_path):
+    for label, index in np.ndindex(2, 2):
+        (folder := tmp_path / "bands" / str(label)).mkdir(parents=True, exist_ok=True)
+        values = noise(13, 8, 8, seed=[label, index]).astype(np.uint16) * 9
+        tifffile.imwrite(folder / f"{index}.tif", values, planarconfig="separate", photometric=1)
+    model = models.build("test_resnet", pretrained=False, in_chans=13)
+    models.record_input_spec(model, models.InputSpec(16, (0.5,) * 13, (0.25,) * 13))
+    return model, tmp_path / "bands"
+
+
+@pytest.mark.filterwarnings("ignore:timm's transforms")
+def test_timm_is_not_told_to_convert_a_first_layer_of_13_bands(thirteen, tmp_path):
+    """timm up to 1.0.30 would leave it random."""
+    model, folder = thirteen
+    export(model, tmp_path / "m", load_images(folder))
+    theirs = timm.create_model(f"local-dir:{tmp_path / 'm'}", pretrained=True)
+    assert not theirs.pretrained_cfg.get("first_conv")
+    assert theirs.conv1[0].weight.equal(model.conv1[0].weight)
+
+
+@pytest.mark.filterwarnings("ignore:timm's transforms")
+def test_exports_name_their_units_and_frames(thirteen, tmp_path):
+    model, folder = thirteen
+    export(model, tmp_path / "m", support := load_images(folder, frames="max"))
+    config = json.loads((tmp_path / "m/config.json").read_bytes())
+    assert (config["dnc_ext.units"], config["dnc_ext.frames"]) == ("physical", "max")
+    models.record_input_spec(small := torch.nn.Conv2d(13, 2, 1), models.input_spec_of(model))
+    export(small, tmp_path / "m.onnx", support)
+    metadata = {each.key: each.value for each in onnx.load(tmp_path / "m.onnx").metadata_props}
+    assert (metadata["units"], metadata["frames"]) == ("physical", "max")
+    assert re.search("greatest over them.* apply a TIFF's scale and offset", metadata["resize"])
 
 
 @pytest.mark.parametrize(

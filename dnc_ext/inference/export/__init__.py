@@ -1,6 +1,8 @@
 """A merged model, with its preprocessing and any classifier, for use without this library."""
 
 import copy
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,19 +13,20 @@ from dnc_ext import models
 from dnc_ext.adapt import merge
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.image_set import alike
-from dnc_ext.errors import InputError, warn
+from dnc_ext.errors import DncError, InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
 from dnc_ext.inference.embedded import embed_sets
 from dnc_ext.inference.embedding import embed
+from dnc_ext.inference.export.integer_graph import Plan, Precision
 from dnc_ext.inference.export.onnx_file import input_of, onnx_file
-from dnc_ext.inference.export.runtime import Verification, quantized, require_runtime, verified
+from dnc_ext.inference.export.quantizing import attempts
+from dnc_ext.inference.export.runtime import Verification, require_runtime, verified
 from dnc_ext.inference.export.timm_folder import timm_folder
 from dnc_ext.inference.prediction import learn, support_classes
 from dnc_ext.progress import Progress, counting
 
-MOST_VERIFIED, MOST_CALIBRATED = 1000, 256
+MOST_VERIFIED, MOST_CALIBRATED, MOST_PROBED = 1000, 256, 16
 BATCH_PIXELS = 32 * 64 * 64
-LEAST_AGREEMENT, LEAST_COSINE = 95, 0.98
 
 
 def export(
@@ -41,17 +44,20 @@ def export(
     Args:
         path: An ONNX file if it ends in .onnx, and otherwise a new folder for timm.
         support: Labeled images. With them, the classifier of `predict` is included.
-        int8: Quantises an ONNX file's convolutions, on the ranges of `support`, or else `verify`.
-        verify: Images on which to run the ONNX file in onnxruntime. Up to 1,000 are taken.
+        int8: Quantises an ONNX file's layers, but for those that it harms, on the ranges of
+            `support`, or else `verify`.
+        verify: Images on which to run the ONNX file in onnxruntime. Up to 1,000 are taken. With
+            `int8`, the default is `support`.
         size, progress: As for `embed`.
 
     Returns:
-        With `verify`, for "float32" and any "int8": the `bytes`, the `milliseconds` an image, the
-        `agreement` with `predict` in percent, and the `cosine` with the features of `embed`.
+        With `verify` or `int8`, for "float32" and any "int8": the `bytes`, the `milliseconds` an
+        image, the `agreement` with `predict` in percent, and the features' `cosine` and `noise`
+        beside those of `embed`.
 
     Raises:
-        DncError: The model cannot be converted, onnxruntime is needed and missing, or
-            `path` cannot be written.
+        DncError: The model cannot be converted, the file disagrees with it, onnxruntime is needed
+            and missing, or `path` cannot be written.
 
     Example:
         >>> export(model, "leaves.onnx", load_images("labeled"))
@@ -88,9 +94,12 @@ def converted(
         spec = support.input_spec(model, size)
         if spec.scale == "image" and support.deep:
             warn(
-                "each deep image is stretched on its own for this model, which the export leaves "
-                "to you; with --range LOW:HIGH, or a new adapter, it takes the files' values"
+                "each deep image is stretched on its own for this model, so the program that "
+                "feeds the export must do that too; with --range LOW:HIGH, or a new adapter, the "
+                "export takes the files' values"
             )
+        if int8 and verify is None:
+            verify = sample(support.read_as(spec), MOST_VERIFIED)
     models.record_input_spec(merged, spec)
     if verify is not None:
         features = embed(model, verify, size=size, progress=progress).cpu()
@@ -102,20 +111,29 @@ def converted(
     if not as_onnx:
         return partial(write_folder_atomically, path, timm_folder(merged, classifier)), {}
 
-    def inputs(title: str, images: ImageSet) -> Iterator[Tensor]:
+    def inputs(title: str, images: ImageSet, progress: Progress = progress) -> Iterator[Tensor]:
         count = max(1, BATCH_PIXELS // spec.size**2)
         batches = images.batches(images.input_spec(model, size), count, progress=False)
         return counting(title, (input_of(b, spec) for b in batches), len(images), progress)
 
-    files, found = {"float32": (file := onnx_file(merged, classifier))}, {}
-    if int8 and (typical := support or verify):
-        typical = sample(typical.read_as(spec), MOST_CALIBRATED)
-        file = files["int8"] = quantized(file, inputs("Quantising", typical))
-    if verify is not None:
-        for kind, each in files.items():
-            found[kind] = verified(each, inputs(f"Verifying {kind}", verify), features, classifier)
-        _warn_if_apart(found["int8" if int8 else "float32"], int8)
-    return partial(write_atomically, path, file), found
+    file = onnx_file(merged, classifier)
+    if verify is None:
+        return partial(write_atomically, path, file), {}
+    found = {"float32": verified(file, inputs("Verifying", verify), features, classifier)}
+    if fault := found["float32"].fault:
+        raise DncError(f"the ONNX file {fault}, so it is not written")
+    if not int8:
+        return partial(write_atomically, path, file), found
+    typical = inputs("Quantising", sample((support or verify).read_as(spec), MOST_CALIBRATED))
+    probes = list(inputs("", sample(verify, MOST_PROBED).read_as(spec), False))
+    for plan, small in attempts(file, typical, probes, progress):
+        found["int8"] = verified(small, inputs("Verifying int8", verify), features, classifier)
+        if not (fault := found["int8"].fault):
+            _describe(plan)
+            return partial(write_atomically, path, small), found
+    raise DncError(
+        f"the model does not bear 8 bits: at best the file {fault}; export it without --int8"
+    )
 
 
 def sample(images: ImageSet, most: int) -> ImageSet:
@@ -123,12 +141,10 @@ def sample(images: ImageSet, most: int) -> ImageSet:
     return images.split(most)[0] if len(images) > most else images
 
 
-def _warn_if_apart(found: Verification, int8: bool) -> None:
-    if found.agreement is not None and found.agreement < LEAST_AGREEMENT:
-        fault = f"gives {100 - found.agreement:.1f}% of the images another class than predict"
-    elif not found.cosine >= LEAST_COSINE:
-        fault = f"gives features with a cosine of only {found.cosine:.3f} to those of embed"
-    else:
-        return
-    remedy = "; without --int8 it is exact" if int8 else ""
-    warn(f"the file {fault}{remedy}")
+def _describe(plan: Plan) -> None:
+    counts = Counter(plan.values())
+    logging.getLogger(__name__).info(
+        f"Of {len(plan)} layers, {counts[Precision.INTEGER]} compute in integers, "
+        f"{counts[Precision.STORED]} only store their weights in 8 bits, and "
+        f"{counts[Precision.FLOAT]} stay in float"
+    )

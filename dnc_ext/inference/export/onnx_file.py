@@ -10,21 +10,11 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.errors import DncError, InputError, first_line
+from dnc_ext.inference.export.instructions import instructions
 from dnc_ext.inference.prediction import Classifier
 
 OPSET = 18
 MAX_BYTES = 2**31  # protobuf's limit
-RESIZE = (
-    "Turn the image upright and convert it to 8-bit RGB. Resize all of it to {0}x{0}, without a "
-    "crop, by antialiased bilinear interpolation: Pillow's image.resize(({0}, {0}), "
-    "Image.BILINEAR). Divide by 255, and give float32 of shape (batch, 3, {0}, {0})."
-)
-RESIZE_RAW = (
-    "Give the file's own values of `bands` (of a grey image, three copies), with NaN for no-data, "
-    "as float32 of shape (batch, {1}, {0}, {0}). An image of another size must be clipped to "
-    "`range` and resized whole, each band as by Pillow's image.resize(({0}, {0}), Image.BILINEAR). "
-    "If `range` was fitted, a DICOM file's own window must first be made to span it."
-)
 
 
 def input_of(pixels: Tensor, spec: models.InputSpec) -> Tensor:
@@ -85,18 +75,11 @@ def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
         raise DncError("torch cannot convert this model to ONNX for any batch size")
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    metadata = {
-        "dnc_ext.format": str(spec.format),
-        "size": str(size),
-        "resize": RESIZE.format(size),
-    }
-    if spec.format > 1:
-        metadata["resize"] = RESIZE_RAW.format(size, spec.channels)
-        metadata["bands"] = json.dumps(spec.file_bands)
-        metadata["range"] = json.dumps(spec.file_range)
+    metadata = {"dnc_ext.format": spec.format, "size": size, **instructions(spec)}
     if classifier:
-        metadata["classes"] = json.dumps(classifier.classes)
-    program.model.metadata_props.update(metadata)
+        metadata["classes"] = classifier.classes
+    for key, value in metadata.items():
+        program.model.metadata_props[key] = value if isinstance(value, str) else json.dumps(value)
     return serialized(program.model_proto)
 
 

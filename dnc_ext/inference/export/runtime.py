@@ -1,24 +1,26 @@
-"""What needs onnxruntime: quantising an ONNX file, and trying one on images."""
+"""Trying an ONNX file on images, in onnxruntime."""
 
+import math
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
+from typing import Any
 
 import numpy as np
-import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dnc_ext.data.decode.raster import from_extra
 from dnc_ext.errors import DncError, first_line
-from dnc_ext.inference.export.onnx_file import serialized
 from dnc_ext.inference.prediction import Classifier
+
+LEAST_AGREEMENT = 95
+MOST_NOISE = 0.01  # with 5 labels a class, 2% changed 4 to 9% of the answers, and 0.4% 1 to 3%
+ROUNDING = 1e-9  # of the mean square: a variance that float32 alone may make
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,16 @@ class Verification:
     milliseconds: float  # for an image, in the median batch
     cosine: float  # between its features and ours, on average
     agreement: float | None  # the percentage of images that got our class; None without a support
+    noise: float  # see `noise_of`
+
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with the file, if anything is."""
+        if self.agreement is not None and self.agreement < LEAST_AGREEMENT:
+            return f"gives {100 - self.agreement:.1f}% of the images another class than predict"
+        if self.noise > MOST_NOISE:
+            return f"gives features that err by {self.noise:.1%} of their variance over the images"
+        return None
 
 
 def require_runtime() -> ModuleType:
@@ -37,44 +49,43 @@ def require_runtime() -> ModuleType:
     return from_extra("onnxruntime", "int8", "running onnxruntime for --int8 or --verify")
 
 
-def quantized(file: bytes, batches: Iterable[Tensor]) -> bytes:
-    """The convolutions in 8 bits, with a scale for each filter. `batches` give the ranges."""
-    require_runtime()
-    from onnxruntime.quantization import QuantType, quant_utils, quantize_static
+def session_of(file: bytes) -> Any:
+    runtime = require_runtime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    try:
+        return runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise DncError(f"onnxruntime cannot run this model: {first_line(error)}") from error
 
-    feeds = ({"images": batch.numpy()} for batch in batches)
-    model = onnx.load_from_string(file)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    quant_utils.add_pre_process_metadata(model)  # torch has folded what there is to fold
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model, path := Path(folder, "model.onnx"))
-        try:
-            quantize_static(
-                path,
-                path,
-                SimpleNamespace(get_next=lambda: next(feeds, None)),
-                op_types_to_quantize=["Conv", "Relu"],  # a ReLU becomes its convolution's range
-                per_channel=True,
-                reduce_range=True,  # or sums saturate on an x86 processor without VNNI
-                activation_type=QuantType.QUInt8,
-            )
-        except (DncError, OSError, MemoryError):
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise DncError(f"cannot quantise this model: {first_line(error)}") from error
-        model = onnx.load(path)
-    onnx.helper.set_model_props(model, metadata | {"quantized": "int8"})
-    return serialized(model)
+
+def features_of(file: bytes, batches: Iterable[Tensor]) -> Tensor:
+    session = session_of(file)
+    parts = [session.run(["features"], {"images": batch.numpy()})[0] for batch in batches]
+    return torch.from_numpy(np.concatenate(parts))
+
+
+def noise_of(found: Tensor, exact: Tensor) -> float:
+    """The mean square error of features (N, d), as a share of their variance over the images.
+
+    A cosine flatters, since most of a feature vector is what all images of a set have in common.
+    Images that are all the same have no variance, so there it is a share of the mean square.
+    """
+    found, exact = found.double(), exact.double()
+    spread = exact.var(0).mean() if len(exact) > 1 else 0
+    if spread <= ROUNDING * (square := exact.square().mean()):
+        spread = square
+    error = (found - exact).square().mean()
+    return (error / spread).nan_to_num(math.inf, math.inf).item() if error else 0.0
 
 
 def verified(
     file: bytes, batches: Iterable[Tensor], features: Tensor, classifier: Classifier | None
 ) -> Verification:
     """`features` (N, d) are ours, of the images in `batches`."""
-    runtime, outputs, seconds = require_runtime(), list[list[np.ndarray]](), []
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    session, outputs, seconds = session_of(file), list[list[np.ndarray]](), []
     for batch in batches:
         if not outputs:
             session.run(None, {"images": batch.numpy()})  # the first call allocates
@@ -89,4 +100,5 @@ def verified(
         milliseconds=1000 * statistics.median(seconds),
         cosine=F.cosine_similarity(found[-1], features).mean().item(),
         agreement=None if same is None else 100 * same.double().mean().item(),
+        noise=noise_of(found[-1], features),
     )

@@ -10,6 +10,7 @@ from torch import nn
 
 from dnc_ext import archive, models
 from dnc_ext.errors import InputError, first_line, warn
+from dnc_ext.inference.export.instructions import instructions
 from dnc_ext.inference.prediction import Classifier
 from dnc_ext.models.libraries import timm_arguments
 
@@ -27,17 +28,23 @@ def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, by
             "export it to ONNX instead, with --out FILE.onnx"
         ) from error
     inputs = models.input_spec_of(model)
-    mean, std, bands = inputs.mean, inputs.std, {}
+    mean, std, fields = inputs.mean, inputs.std, instructions(inputs)
+    del fields["resize"]  # which is worded for ONNX
     if inputs.format > 1:  # in the units of the files
-        warn("timm's transforms cannot feed this model: give it the files' own values, normalised")
+        warn(
+            "timm's transforms cannot feed this model: clip the values to dnc_ext.range in "
+            "config.json, and normalise them"
+        )
         spans = list(zip(inputs.file_range, mean, std, strict=True))
         mean = tuple(low + share * (high - low) for (low, high), share, _ in spans)
         std = tuple(share * (high - low) for (low, high), _, share in spans)
-        bands = {"dnc_ext.bands": inputs.file_bands, "dnc_ext.range": inputs.file_range}
-    layers = {key: rebuilt.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}
+    # Told the first convolution, timm up to 1.0.30 takes its weights for RGB ones. Of any other
+    # count of bands, it leaves them out, and the layer stays random.
+    named = ("first_conv", "classifier") if inputs.channels == 3 else ("classifier",)
+    layers = {key: rebuilt.pretrained_cfg.get(key) for key in named}
     config = {
         "dnc_ext.format": inputs.format,
-        **bands,
+        **{f"dnc_ext.{key}": value for key, value in fields.items()},
         "architecture": architecture,
         "model_args": arguments,
         "num_classes": rebuilt.num_classes,
