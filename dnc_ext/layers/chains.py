@@ -18,6 +18,9 @@ from dnc_ext.ops.norm import Window
 
 ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
+# Modules that never write to their input.
+READERS = (nn.Conv2d, AtomConv2d, nn.Linear, nn.BatchNorm2d, nn.GroupNorm, nn.Identity)
+POOLS = (nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d)
 
 
 class Chains:
@@ -99,9 +102,19 @@ class Chains:
         if len(chain[-1].users) != 1:
             return None
         (reader,) = chain[-1].users
-        inputs = {source for node in chain for source in node.all_input_nodes} - set(chain)
-        between = (user for source in inputs for user in source.users if chain[0] < user < reader)
-        return reader if all(user in chain or self._only_reads(user) for user in between) else None
+        # Any write in between counts, since the graph does not say which tensors share memory.
+        node = chain[0].next
+        while node is not reader:
+            if node not in chain and self._may_write(node):
+                return None
+            node = node.next
+        return reader
+
+    def _may_write(self, node: fx.Node) -> bool:
+        if node.op == "call_module":
+            return not (self._is_norm(node) or _never_writes(self._module(node)))
+        harmless = getattr, operator.getitem, "size"
+        return not (node.op == "get_attr" or "step" in node.meta or _calls(node, harmless))
 
     def _module(self, node: fx.Node) -> nn.Module | None:
         """The module that a node calls, unless that call must stay."""
@@ -155,6 +168,16 @@ class Chains:
         if isinstance(size, int) and isinstance(stride, int) and isinstance(padding, int):
             return Window(size, stride, padding) if pool.dilation == 1 else None
         return None
+
+
+def _never_writes(module: nn.Module | None) -> bool:
+    if module is None or is_watched(module):
+        return False
+    if isinstance(module, UpdatedLayer):
+        return _never_writes(module.base)
+    if type(module) is nn.Sequential:
+        return all(map(_never_writes, module))
+    return type(module) in (*READERS, *POOLS)
 
 
 def _calls(node: fx.Node, targets: tuple[Any, ...]) -> bool:

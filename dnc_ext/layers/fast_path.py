@@ -1,5 +1,6 @@
 """FastPath: a faster way to call a model, at a chosen precision."""
 
+import logging
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.chains import Chains
+from dnc_ext.layers.comparing import difference, rehearse, sample_of
 from dnc_ext.layers.program import Program
 from dnc_ext.layers.steps import Packing
 from dnc_ext.layers.tracing import UntraceableError, is_watched, trace
@@ -19,6 +21,10 @@ from dnc_ext.ops.precision import packs_products, resolve_precision
 from dnc_ext.settings import PRECISION
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# The relative error that a graph may have. The coarse one is for 16-bit integers and a GPU's TF32.
+FINE_TOLERANCE, COARSE_TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2, 5e-2
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Coverage:
 class FastPath(nn.Module):
     """Calls `model` through a graph, traced anew when its modules, modes or hooks change.
 
+    A graph is first compared with the model, on a sample of the first batch of each image size.
+    If its integers are too coarse it runs in float32, and if it still differs, the model runs.
     The model's modules are shared and left as they are; those with hooks run as themselves.
     `estimate` lets gradients come from narrower products, and the atoms' from part of the batch.
     `fixed` promises that nothing writes to the weights while this lives, so they are read once.
@@ -53,6 +61,8 @@ class FastPath(nn.Module):
         self._autocast = self._dtype = torch.float32
         self._ran: dict[nn.Module, str] = {}
         self._trained = False
+        self._compared: set[tuple[Any, ...]] = set()
+        self._contiguous: bool | None = None  # whether the model needs NCHW; None until known
 
     @property
     def precision(self) -> str:
@@ -83,13 +93,57 @@ class FastPath(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         self._refresh()
+        case = x.shape[1:], torch.is_grad_enabled()
+        if self._program is not None and case not in self._compared and x.numel():
+            self._compare(self._program, x)
+            self._compared.add(case)
         self._packing.ran = {}
         if torch.is_grad_enabled() or not self._trained:
             self._ran, self._trained = self._packing.ran, torch.is_grad_enabled()
         # A CUDA graph must hold the casts of the weights, so autocast may not keep them.
         autocast = partial(torch.autocast, x.device.type, self._autocast, cache_enabled=False)
         with nullcontext() if self._autocast == torch.float32 else autocast():
-            return self.model(x) if self._program is None else self._program(x)
+            return self._plain(x) if self._program is None else self._program(x)
+
+    def _plain(self, x: Tensor) -> Any:
+        """Our batches are channels-last, which a forward that calls `view` may not take."""
+        if self._contiguous is None and not x.is_contiguous():
+            sample = sample_of(x, self.model, self._state[0][1])
+            fails = rehearse(self.model, self.model, sample) is None
+            self._contiguous = fails and bool(rehearse(self.model, self.model, sample.contiguous()))
+        return self.model(x.contiguous() if self._contiguous else x)
+
+    def _compare(self, program: Program, x: Tensor) -> None:
+        """Gives up the integers, or the graph, if they do not give what the model gives."""
+        sample, packing = sample_of(x, self.model, self._state[0][1]), self._packing
+        true = rehearse(self.model, self.model, sample)
+        true = true or rehearse(self.model, self.model, sample.contiguous())
+        if not true:
+            self._give_up("it cannot be compared with its graph on a sample of the batch")
+            return
+
+        def error(precision: str) -> float:
+            usual, packing.precision, packing.ran = packing.precision, precision, {}
+            try:
+                return difference(rehearse(program, self.model, sample), true)
+            finally:
+                packing.precision = usual
+
+        if packing.precision == "int16":
+            if (coarse := error("int16")) <= COARSE_TOLERANCE:
+                return
+            log.debug(f"Multiplying in float32, since integers err by {coarse:.1%} in this model")
+            self._precision = packing.precision = "float32"
+        # Rounding to 16-bit floats was asked for, so only the graph is on trial.
+        tolerance = FINE_TOLERANCE if x.is_cpu else COARSE_TOLERANCE
+        if error("float32") > (HALF_TOLERANCE if sample.element_size() == 2 else tolerance):
+            self._give_up("its graph does not give the same result")
+
+    def _give_up(self, reason: str) -> None:
+        log.debug(f"Running the model as it is, since {reason}")
+        self._program, self._coverage = None, Coverage(0, reason)
+        self._packing.caches.clear()
+        self._settle(self._precision)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces and packs anew."""
@@ -106,14 +160,18 @@ class FastPath(nn.Module):
         packs = first.dtype == torch.float32 and packs_products(precision, first.device)
         if not (packs and self._trace(packs=True)):  # a shallower graph may yet be traceable
             self._trace(packs=False)
+        self._state, self._compared = state, set()
+        self._settle(precision)
+
+    def _settle(self, precision: str) -> None:
+        """Shares out the precision between our packed layers and autocast."""
         if self._coverage.packed:
             self._precision, self._packing.precision = precision, precision
             self._autocast = torch.float32
         else:  # torch has no int16
             self._precision = precision if precision in DTYPES else "float32"
             self._packing.precision, self._autocast = "float32", DTYPES[self._precision]
-        self._dtype = torch.float32 if first.is_cpu else self._autocast
-        self._state = state
+        self._dtype = torch.float32 if self._state[0][0].type == "cpu" else self._autocast
 
     def _trace(self, packs: bool) -> bool:
         self._program = None

@@ -41,4 +41,14 @@ def _function(holder: nn.Module, node: fx.Node) -> Callable[..., Any]:
         return holder.get_submodule(target)
     if node.op == "get_attr":
         return partial(attrgetter(target), holder)
+    if target in ("view", "view_as"):
+        return partial(_view, target)
     return lambda subject, *args, **kwargs: getattr(subject, target)(*args, **kwargs)
+
+
+def _view(method: str, subject: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Our maps are channels-last, where the model's author may have counted on torch's order."""
+    try:
+        return getattr(subject, method)(*args, **kwargs)
+    except RuntimeError:
+        return getattr(subject.contiguous(), method)(*args, **kwargs)

@@ -1,8 +1,11 @@
 """Traces a model down to the layers that we run, and leaves everything else to run as it is."""
 
+import builtins
 import operator
 import random
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,7 +63,7 @@ def trace(model: nn.Module, packing: bool) -> tuple[nn.Module, fx.Graph]:
     attributes = {module: dict(vars(module)) for module in model.modules()}
     generators = torch.get_rng_state(), random.getstate()
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), _refusing_type_tests():
             graph = _Tracer(packing).trace(holder)
     except Exception as error:  # a forward may raise anything when it is given a proxy
         reason = str(error).partition("\n")[0] or type(error).__name__
@@ -87,6 +90,31 @@ def _restore(module: nn.Module, saved: dict[str, Any]) -> bool:
     return changed
 
 
+@contextmanager
+def _refusing_type_tests() -> Iterator[None]:
+    """A proxy is no Tensor, so a forward that asks would be traced down the wrong branch.
+
+    Python gives the proxy no say in `isinstance`, so the function itself is replaced meanwhile.
+    """
+    usual, tensor = builtins.isinstance, torch.empty(0)
+
+    def watchful(value: Any, kinds: Any) -> bool:
+        if usual(value, kinds):
+            return True
+        if usual(value, fx.Proxy) and usual(tensor, kinds):
+            caller = sys._getframe(1)
+            in_torch = caller.f_globals.get("__name__", "").partition(".")[0] == "torch"
+            if not in_torch or caller.f_code is torch.is_tensor.__code__:
+                raise UntraceableError("its forward asks whether a value is a tensor")
+        return False
+
+    vars(builtins)["isinstance"] = watchful
+    try:
+        yield
+    finally:
+        vars(builtins)["isinstance"] = usual
+
+
 def _contexts() -> tuple[bool, int]:
     """Whether gradients are on, and how many autocast blocks are open."""
     torch.autocast_increment_nesting()
@@ -106,6 +134,20 @@ class _Proxy(fx.Proxy):
     __isub__ = _in_place(operator.isub)
     __imul__ = _in_place(operator.imul)
     __itruediv__ = _in_place(operator.itruediv)
+    __ifloordiv__ = _in_place(operator.ifloordiv)
+    __imod__ = _in_place(operator.imod)
+    __ipow__ = _in_place(operator.ipow)
+    __iand__ = _in_place(operator.iand)
+    __ior__ = _in_place(operator.ior)
+    __ixor__ = _in_place(operator.ixor)
+    __ilshift__ = _in_place(operator.ilshift)
+    __irshift__ = _in_place(operator.irshift)
+
+    def __getattr__(self, name: str) -> Any:
+        """A proxy has every attribute, so `hasattr` would always say yes."""
+        if not (name.startswith("_") or hasattr(torch.Tensor, name)):
+            raise UntraceableError(f"its forward looks for '{name}', which a tensor lacks")
+        return super().__getattr__(name)
 
 
 class _Tracer(fx.Tracer):

@@ -1,6 +1,7 @@
 """All that we ask of torch by a private name, since no public one gives the same answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,12 +26,31 @@ def pre_hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
     return tuple(module._forward_pre_hooks.values())
 
 
+def forward_hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
+    return *pre_hooks(module), *module._forward_hooks.values()
+
+
 def has_hooks(module: nn.Module, plain_pre_hooks: bool = True) -> bool:
     """Without `plain_pre_hooks`, a forward pre-hook counts only if it takes keywords."""
     pre = module._forward_pre_hooks if plain_pre_hooks else module._forward_pre_hooks_with_kwargs
     return bool(
         pre or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+@contextmanager
+def without_hooks(model: nn.Module) -> Iterator[None]:
+    """Within the block, none of the model's modules has a hook."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    tables = [getattr(module, kind) for module in model.modules() for kind in kinds]
+    saved = [(table, dict(table)) for table in tables if isinstance(table, dict) and table]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
 
 
 def has_global_hooks() -> bool:

@@ -60,13 +60,18 @@ class Student:
     ) -> None:
         self.model, self.spec, self.precision = model, spec, precision
         self.network, self.device = self.at_precision(model), device_of(model)
-        self.dtype, self.products = self.network.dtype, self.network.precision
+        self.dtype = self.network.dtype
         self.images = Views(pixels, spec, self.device, self.dtype)
         with devices.borrowing(self.device):
             distributed.unite(model)
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def products(self) -> str:
+        """The type of the products' operands, which the first batch may yet widen to float32."""
+        return self.network.precision
 
     def at_precision(self, module: nn.Module) -> FastPath:
         return FastPath(module, self.precision, estimate=self.precision != "float32")

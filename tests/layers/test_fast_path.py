@@ -88,6 +88,7 @@ def operations(run):
 def test_only_our_passes_remain():
     model = divided_resnet()
     network, x = FastPath(model), torch.randn(2, 3, 32, 32)
+    network(x)  # the first call also runs the model, to compare
     ran = operations(lambda: network(x).sum().backward())
     assert ran["dnc_ext::packed_conv"] == ran["dnc_ext::packed_conv_backward"] == 20
     theirs = ("aten::conv", "batch_n", "relu", "max_p", "aten::add")
