@@ -1,31 +1,34 @@
 """Features that are kept between commands, by the content of the file and of the model.
 
-Each model has a SQLite file, so several commands can share it, and a stopped one keeps its work.
-It is no stored format: any change to this package starts new files, and the old ones age out.
+Several commands can share the store, and a stopped one keeps its work. It is no stored format:
+any change to this package gives new keys, and the old rows age out.
 """
 
-import hashlib
-import json
 import sqlite3
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+import diskcache
 import numpy as np
-import PIL
 import torch
-from torch import Tensor, nn
+from diskcache.core import DBNAME, MODE_RAW
+from torch import Tensor
 
-from dnc_ext.adapt.fingerprint import digest
 from dnc_ext.errors import UnreadableImages, first_line, warn
 from dnc_ext.files import StrPath
+from dnc_ext.inference.cache_key import model_digest
 from dnc_ext.inference.embedding import require_room
-from dnc_ext.models import InputSpec, unwrapped
 
-MAX_BYTES = 4 * 2**30  # of the other models' files; the longest unused go first
-ROWS = 1024  # written at a time
+__all__ = ["model_digest", "through_cache"]
+
+MAX_BYTES = 8 * 2**30  # the oldest rows go first
+ROWS = 1024  # read or written in one transaction
+CHECKSUM_BYTES = 4
+DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
 
 Row = tuple[bytes, np.ndarray]  # a file's digest, and its features
 
@@ -41,7 +44,7 @@ def through_cache(
     wanted = dict[bytes, list[int]]()  # by content: a copy costs nothing, and no edit is missed
     for position, key in enumerate(digests):
         wanted.setdefault(key, []).append(position)
-    table = _Table(Path(folder).expanduser() / f"{name}.sqlite")
+    table = _Table(Path(folder).expanduser(), name)
 
     def computed() -> Iterator[Row]:
         if missing := list(wanted):
@@ -61,26 +64,43 @@ def through_cache(
     return torch.from_numpy(found)
 
 
-class _Table:
-    """After a failure it warns, and then holds nothing: the work does not depend on it."""
+class _BytesOnly(diskcache.Disk):
+    """diskcache would unpickle an entry that asks for it, and open or delete a file it names."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._waiting = path, list[Row]()
-        self._database: sqlite3.Connection | None = None
-        with self._warning():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(0o600)
-            _prune(path)
-            self._database = sqlite3.connect(path, timeout=30)
-            self._database.execute("CREATE TABLE IF NOT EXISTS rows (key PRIMARY KEY, features)")
+    def store(self, value: bytes, read: bool, key: Any = None) -> tuple[int, int, None, bytes]:
+        return 0, MODE_RAW, None, value
+
+    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> bytes | None:
+        return value if mode == MODE_RAW and isinstance(value, bytes) else None
+
+    def get(self, key: Any, raw: bool) -> Any:
+        return key
+
+    def remove(self, file_path: str) -> None:
+        """No entry of ours has a file."""
+
+
+class _Table:
+    """One model's rows. A damaged row is a missing one, and a damaged store is replaced.
+
+    After any other failure it warns, and then holds nothing: the work does not depend on it.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._prefix, self._waiting = folder, name.encode(), list[Row]()
+        self._store: diskcache.Cache | None = None
+        self._replaced = False
+        self._open()
 
     def read(self, keys: list[bytes]) -> Iterator[Row]:
-        query = "SELECT features FROM rows WHERE key = ?"
-        if database := self._database:
-            with self._warning():
-                for key in keys:
-                    for (values,) in database.execute(query, [key]).fetchall():
-                        yield key, np.frombuffer(values, np.float32)
+        for start in range(0, len(keys), ROWS):
+            part, entries = keys[start : start + ROWS], []
+            if (store := self._store) is not None:
+                with self._recovering(), store.transact():
+                    entries = [store.get(self._prefix + key) for key in part]
+            for key, entry in zip(part, entries, strict=False):
+                if entry and entry == self._entry(key, entry[CHECKSUM_BYTES:]):
+                    yield key, np.frombuffer(entry, np.float32, offset=CHECKSUM_BYTES)
 
     def add(self, row: Row) -> None:
         self._waiting.append(row)
@@ -89,24 +109,59 @@ class _Table:
 
     def close(self) -> None:
         self._write()
-        if self._database:
-            self._database.close()
+        self._disconnect()
+
+    def _entry(self, key: bytes, values: bytes) -> bytes:
+        """The checksum covers the key too, so that a damaged index cannot serve another's row."""
+        return zlib.crc32(values, zlib.crc32(self._prefix + key)).to_bytes(CHECKSUM_BYTES) + values
 
     def _write(self) -> None:
-        rows, self._waiting = [(key, row.tobytes()) for key, row in self._waiting], []
-        if self._database and rows:
-            with self._warning(), self._database:
-                self._database.executemany("INSERT OR IGNORE INTO rows VALUES (?, ?)", rows)
+        rows, self._waiting = self._waiting, []
+        if rows and (store := self._store) is not None:
+            with self._recovering(), store.transact():
+                for key, row in rows:
+                    store.set(self._prefix + key, self._entry(key, row.tobytes()))
+
+    def _open(self) -> None:
+        with self._recovering():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / DBNAME).touch(0o600)
+            self._store = diskcache.Cache(
+                self._folder,
+                timeout=30,
+                disk=_BytesOnly,
+                size_limit=MAX_BYTES,
+                eviction_policy="least-recently-stored",  # so that reading writes nothing
+                sqlite_journal_mode="delete",  # a write-ahead log is unsafe on a network's disk
+                sqlite_mmap_size=0,  # a mapped file that shrinks kills the process
+            )
+
+    def _disconnect(self) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()
 
     @contextmanager
-    def _warning(self) -> Iterator[None]:
+    def _recovering(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.Error) as error:
-            if self._database:
-                self._database.close()
-            self._database = None
-            warn(f"going on without the feature cache {self._path}: {first_line(error)}")
+        except Exception as error:  # diskcache fails in many ways on damaged settings
+            self._disconnect()
+            if self._replaced or not _is_damage(error):
+                warn(f"going on without the feature cache {self._folder}: {first_line(error)}")
+                return
+            self._replaced = True
+            with self._recovering():
+                for name in DBNAME, f"{DBNAME}-journal":
+                    (self._folder / name).unlink(missing_ok=True)
+                self._open()
+
+
+def _is_damage(error: Exception) -> bool:
+    """As opposed to a full, read-only or busy disk, where the rows are still good."""
+    if code := getattr(error, "sqlite_errorcode", 0):
+        return (code & 0xFF) in DAMAGE
+    return not isinstance(error, (OSError, diskcache.Timeout))
 
 
 @contextmanager
@@ -120,24 +175,3 @@ def _naming_copies(files: list[Path], positions: dict[bytes, list[int]]) -> Iter
             if first in causes:
                 causes |= {copy: causes[first].replace(first, copy) for copy in copies}
         raise UnreadableImages(causes) from error.__cause__
-
-
-def model_digest(model: nn.Module, spec: InputSpec, precision: str) -> str:
-    model = unwrapped(model)
-    values = [(name, digest(t)) for name, t in (*model.named_parameters(), *model.named_buffers())]
-    facts = [repr(model), values, spec.as_json(), spec.scale, precision, _code_digest()]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-
-
-@lru_cache
-def _code_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest() + PIL.__version__
-
-
-def _prune(used: Path) -> None:
-    others = {path: path.stat() for path in used.parent.glob("[0-9a-f]" * 32 + ".sqlite")}
-    total = 0
-    for path in sorted(others.keys() - {used}, key=lambda path: -others[path].st_mtime):
-        if (total := total + others[path].st_size) > MAX_BYTES:
-            path.unlink(missing_ok=True)

@@ -1,5 +1,9 @@
 import os
+import pickle
 import shutil
+import sqlite3
+from contextlib import closing
+from importlib import metadata
 
 import pytest
 import torch
@@ -9,6 +13,9 @@ from dnc_ext import embed, load_images
 from dnc_ext.errors import DncWarning, UnreadableImages
 from dnc_ext.inference import cache
 from dnc_ext.inference.embedded import embed_sets
+from dnc_ext.layers import AtomConv2d
+from dnc_ext.models import InputSpec
+from dnc_ext.ops.build import sources
 from tests.pictures import class_folders, noise, save
 
 
@@ -55,23 +62,73 @@ def test_only_new_content_is_embedded(embedded, folder):
     assert embedded() == 1
 
 
-def test_another_model_or_size_starts_afresh_and_old_files_go(
-    embedded, model, tmp_path, monkeypatch
-):
+def test_another_model_or_size_starts_afresh_and_old_rows_go(embedded, model, monkeypatch):
     assert (embedded(), embedded(size=9)) == (6, 6)
     model.bias.data += 1e-3
+    assert (embedded(), embedded()) == (6, 0)
     monkeypatch.setattr(cache, "MAX_BYTES", 0)
-    (tmp_path / "cache/mine.sqlite").write_text("not ours")
-    assert embedded() == 6
-    assert len(list((tmp_path / "cache").iterdir())) == 2
+    assert (embedded(size=10), embedded()) == (6, 6)
+
+
+def test_the_key_has_attributes_decoders_and_kernels(model, monkeypatch):
+    def key():
+        return cache.model_digest(model, InputSpec(8, (0.5,) * 3, (0.5,) * 3), "float32")
+
+    keys = [key()]
+    for pool in "avg", "max", torch.amax, lambda x: x + 1, lambda x: x + 2:
+        model.global_pool = pool
+        keys.append(key())
+    usual = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda n: "0" if n == "tifffile" else usual(n))
+    keys.append(key())
+    monkeypatch.setattr(sources, "source_digest", lambda: "edited")
+    keys.append(key())
+    assert len(set(keys)) == len(keys)
+    assert key() == keys[-1]
+
+
+def test_running_a_divided_model_does_not_change_its_key():
+    model, spec = AtomConv2d(3, 4, 3), InputSpec(8, (0.5,) * 3, (0.5,) * 3)
+    before = cache.model_digest(model, spec, "float32")
+    model(torch.randn(1, 3, 8, 8)).sum().backward()
+    assert cache.model_digest(model.eval(), spec, "float32") == before
+
+
+def test_a_damaged_row_is_computed_again(embedded, model, folder, tmp_path):
+    model.seen = 0
+    (found,) = embed_sets(model, load_images(folder), size=8, cache=tmp_path / "cache")
+    (file,) = (tmp_path / "cache").iterdir()
+    row = found.features[2].numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(row, b"\xff" * len(row)))
+    assert (embedded(), embedded()) == (1, 0)
+
+
+@pytest.mark.parametrize("kept", [0, 100, 5000])
+def test_a_corrupt_file_is_replaced(embedded, tmp_path, kept):
+    embedded()
+    (file,) = (tmp_path / "cache").iterdir()
+    file.write_bytes(file.read_bytes()[:kept] + b"damaged" * 9999)
+    assert (embedded(), embedded()) == (6, 0)
+
+
+def test_a_planted_entry_is_neither_unpickled_nor_followed(embedded, tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    embedded()
+    (mine := tmp_path / "mine").touch()
+    with closing(sqlite3.connect(tmp_path / "cache/cache.db")) as database, database:
+        change = "UPDATE Cache SET mode = 4, value = ?, filename = ?"
+        database.execute(change, [pickle.dumps(Planted()), str(mine)])
+    assert (embedded(), embedded()) == (6, 0)
+    assert mine.exists()
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_cache_that_cannot_be_used_only_warns(embedded, tmp_path):
     embedded()
     (file,) = (tmp_path / "cache").iterdir()
-    file.write_bytes(b"damaged" * 999)
-    with pytest.warns(DncWarning, match=f"without the feature cache {file}"):
-        assert embedded() == 6
     shutil.rmtree(file.parent)
     file.parent.touch()
     with pytest.warns(DncWarning, match="without the feature cache"):

@@ -22,6 +22,7 @@ from types import ModuleType
 
 import pybind11
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 from dnc_ext.errors import BuildError, failing_as
 from dnc_ext.ops.build import tools
@@ -55,7 +56,7 @@ class _Step:
 def cache_folder() -> Path:
     if folder := os.environ.get("DNC_EXT_CACHE"):
         return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dnc_ext"
+    return user_cache_path("dnc_ext", appauthor=False)
 
 
 def build(target: Target) -> Path:
@@ -143,7 +144,9 @@ def _outcome(name: str, library: Path) -> Path | BuildError:
 
 def _run_plans(plans: list[list[_Step]]) -> None:
     """Leaves a library or a log for each plan."""
-    jobs = os.environ.get("MAX_JOBS") or str(min(os.cpu_count() or 1, 8))
+    from joblib import cpu_count  # heeds a container's quota, and is slow to import
+
+    jobs = os.environ.get("MAX_JOBS") or str(min(cpu_count(), 8))
     if not jobs.strip().isdecimal() or not int(jobs):
         raise BuildError(f"MAX_JOBS must be a whole number above 0, not {jobs!r}")
     pool = ThreadPoolExecutor(int(jobs))
