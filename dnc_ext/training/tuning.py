@@ -25,7 +25,10 @@ def layer_shapes(student: Student, batches: Iterable[int]) -> list[ConvShape]:
 
 
 def tune_if_worthwhile(student: Student, views: int, steps: int) -> None:
-    """Times the layers that this kind of card has no timings for, or else says how to."""
+    """Times the layers that this machine has no timings for, or else says how to.
+
+    A short training checks only those for which a shipped table promises a gain.
+    """
     if native.backend(student.device) != "cuda":
         return
     shapes = tuning.unmeasured(layer_shapes(student, [views]), student.device)
@@ -34,6 +37,8 @@ def tune_if_worthwhile(student: Student, views: int, steps: int) -> None:
     seconds = min(_forward_seconds(student, views) for _ in range(2))
     if seconds * STEP_PASSES * steps >= WORTHWHILE_SECONDS:
         tuning.tune(shapes, student.device, again=False)
+    elif promising := tuning.promising(shapes, student.device):
+        tuning.tune(promising, student.device, again=False)
     else:
         logging.getLogger(__name__).info(
             f"Convolving with cuDNN; `dnc tune --size {student.spec.size}` with this --model "

@@ -1,6 +1,5 @@
 """On a GPU, `auto` runs only what was checked and timed, and the tuner survives a bad kernel."""
 
-import json
 import math
 import sys
 import warnings
@@ -86,8 +85,11 @@ def test_this_machine_overrules_the_shipped_timings(hopper, monkeypatch, tmp_pat
     monkeypatch.setattr(timings, "SHIPPED", tmp_path)
     costs = {1: {"tiled": (0.5, 0.5), "patch": (0.8, 2.0)}}
     store(hopper, TINY, costs).rename(tmp_path / "sm90x3.json")
+    own = {2: {"tiled": (2.0, 2.0), "patch": (2.0, 2.0)}}
+    store(hopper, TINY, own)
     assert choose(TINY, hopper) == Plan("tiled", "tiled")
-    store(hopper, TINY, {}, disabled={"tiled": "hung"})
+    assert choose(TINY._replace(batch=2), hopper) == COMPOSED
+    store(hopper, TINY, own, disabled={"tiled": "hung"})
     assert choose(TINY, hopper) == Plan("patch", "composed")
     assert status.tuned(hopper) == {
         "timed": "a test",
@@ -106,18 +108,14 @@ def test_a_damaged_file_is_named_and_ignored(hopper, text):
         assert choose(TINY, hopper) == COMPOSED
 
 
-def test_the_shipped_timings_are_of_these_sources():
-    """If not, tune again on that card, and copy the file that `dnc tune` names."""
-    assert timings.read(timings.SHIPPED / "sm90x132.json").costs
-
-
-def test_the_shipped_timings_name_only_kernels_that_take_the_layer(hopper):
-    for path in timings.SHIPPED.glob("sm90*.json"):
-        for (precision, *layer), batches in json.loads(path.read_text())["layers"]:
-            sizes = [tuple(part) if isinstance(part, list) else part for part in layer]
-            shape = ConvShape(1, *sizes, getattr(torch, precision.replace("tf32", "float32")))
-            names = {name for costs in batches.values() for name in costs}
-            assert not any(KERNELS["cuda"][name].refusal(shape, hopper) for name in names)
+def test_a_shipped_winner_runs_only_once_it_has_passed_here(hopper, monkeypatch, tmp_path):
+    monkeypatch.setattr(timings, "SHIPPED", tmp_path)
+    depthwise, large = TINY._replace(groups=8), TINY._replace(groups=8, batch=64)
+    store(hopper, depthwise, {64: {"depthwise": (0.5, 0.5)}}).rename(tmp_path / "sm90x3.json")
+    assert choose(large, hopper) == COMPOSED
+    assert tuning.promising(tuning.unmeasured([TINY, depthwise], hopper), hopper) == [depthwise]
+    tune(hopper, shapes=[depthwise], again=False)
+    assert choose(large, hopper) == Plan("depthwise", "depthwise")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

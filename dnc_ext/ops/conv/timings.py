@@ -91,10 +91,22 @@ def forget() -> None:
 
 
 def known(gpu: card.Card) -> Timings:
-    """The shipped timings of this kind of card, overruled by this machine's own."""
-    timings = read(SHIPPED / f"{gpu.kind}.json")
-    timings.update(read(tuned_path(gpu)))
+    """This machine's timings, and the shipped ones of kernels that have passed its check.
+
+    A shipped table gives speeds only. A kernel has passed on a layer if it was timed there.
+    """
+    table, own = shipped(gpu), read(tuned_path(gpu))
+    timings = Timings(disabled=table.disabled)
+    for layer in table.costs.keys() & own.costs.keys():
+        passed = {name for costs in own.costs[layer].values() for name in costs}
+        for batch, costs in table.costs[layer].items():
+            timings.add(layer, batch, {name: costs[name] for name in costs if name in passed})
+    timings.update(own)
     return timings
+
+
+def shipped(gpu: card.Card) -> Timings:
+    return read(SHIPPED / f"{gpu.kind}.json")
 
 
 _known_once = cache(known)

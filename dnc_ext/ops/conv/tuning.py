@@ -41,6 +41,17 @@ def unmeasured(shapes: Iterable[ConvShape], device: torch.device) -> list[ConvSh
     return list(dict.fromkeys(shape for its in sound for shape in its if not known.covers(shape)))
 
 
+def promising(shapes: Iterable[ConvShape], device: torch.device) -> list[ConvShape]:
+    """Those on whose layer a kernel beat cuDNN in the shipped table for this kind of card."""
+    table = timings.shipped(card.card_of(device)).costs
+    won = {
+        layer
+        for layer, batches in table.items()
+        if any(min(pair) < 1 for costs in batches.values() for pair in costs.values())
+    }
+    return [shape for shape in shapes if timings.layer_of(shape) in won]
+
+
 def tune(shapes: Iterable[ConvShape], device: torch.device, *, again: bool = True) -> Timings:
     """Checks and times each kernel on these shapes, and adds the results to this machine's cache.
 
