@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args, get_origin
 from typer import Argument, BadParameter, Option
 
 from dnc_ext.cli.printing import Show, show_result
+from dnc_ext.cli.threads import bound_threads
 from dnc_ext.errors import DncError, InputError, out_of_memory
 from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.settings import JobSettings
@@ -24,6 +25,7 @@ def with_flags(function: Callable[[Any, Show], None]) -> Callable[..., None]:
     def command(as_json: bool, **values: Any) -> None:
         job = kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
         Outputs(job)  # a refusal does not wait for torch's import
+        bound_threads()
         try:
             function(job, partial(show_result, as_json))
         except (KeyboardInterrupt, SystemExit):
