@@ -16,7 +16,7 @@ from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
 from dnc_ext.layers import AtomConv2d, UpdatedLayer
 from dnc_ext.layers.low_rank import UPDATES
-from dnc_ext.models.info import ClosedForm, Origin, note, origin_of, unwrapped
+from dnc_ext.models.info import ClosedForm, Origin, note, origin_of, stored_name_of, unwrapped
 
 MAX_HEAD_VALUES = 2**18  # a frozen head of ImageNet's size is the source's own
 
@@ -77,7 +77,7 @@ def adapter_of(model: nn.Module) -> Adapter:
                 else LayerEntry(kind, rank=rank)
             )
     return Adapter(
-        AdapterInfo(models.name_of(model), origin.method, models.input_spec_of(model)),
+        AdapterInfo(stored_name_of(model), origin.method, models.input_spec_of(model)),
         fingerprint={name: value for name, value in origin.fingerprint.items() if name in needed},
         layers=layers,
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
@@ -167,6 +167,18 @@ def rebuild_layers(
                 f"{tuple(tensor.shape)}"
             )
     return layers, state
+
+
+def is_source_of(model: nn.Module, path: StrPath) -> bool:
+    """Whether the adapter at `path` was made from this model's weights."""
+    adapter = read_adapter(path)
+    try:
+        _check_source(
+            adapter, source_fingerprint(model), _head(model).keys() & adapter.tensors, path
+        )
+    except InputError:
+        return False
+    return True
 
 
 def _origin_to_save(model: nn.Module) -> Origin:

@@ -1,7 +1,8 @@
 """What this library notes on a user's model, and what the model's own library says of it."""
 
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch.optim.swa_utils import AveragedModel
 
 from dnc_ext.errors import InputError, first_line, warn
 from dnc_ext.models.calling import evaluating
+from dnc_ext.models.hub import cache_first, is_known_to_lack
 from dnc_ext.models.input_spec import IMAGENET, InputSpec
+from dnc_ext.models.places import portable_folder, portable_path
 
 ATTRIBUTE = "_dnc_info"
 WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel
@@ -94,11 +97,21 @@ def _noted(model: nn.Module) -> dict[str, Any]:
 def name_of(model: nn.Module) -> str | None:
     """The name by which `load_backbone` gives this model's source again, if it has one."""
     weights = info_of(model).weights
-    return f"{architecture_of(model)}={weights}" if weights else architecture_of(model)
+    return f"{_own_name(model)}={weights}" if weights else _own_name(model)
+
+
+def stored_name_of(model: nn.Module) -> str | None:
+    """`name_of` for a file that may be passed on: it holds no absolute path."""
+    name, weights = architecture_of(model), info_of(model).weights
+    return f"{name}={portable_path(Path(weights))}" if weights else name
 
 
 def architecture_of(model: nn.Module) -> str | None:
-    """`name_of`, without the file of any local weights."""
+    """`stored_name_of`, without the file of any local weights."""
+    return (name := _own_name(model)) and portable_folder(name)
+
+
+def _own_name(model: nn.Module) -> str | None:
     config = getattr(model := unwrapped(model), "pretrained_cfg", None) or {}
     timm_name = ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
     return info_of(model).name or timm_name or getattr(model, "name_or_path", None) or None
@@ -152,8 +165,12 @@ def _of_image_processor(name: str) -> InputSpec:
     """Measured on plain colours, since each of transformers' processors has options of its own."""
     from transformers import AutoImageProcessor
 
+    load = partial(AutoImageProcessor.from_pretrained, name, trust_remote_code=False)
     try:
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        settled = Path(name).is_dir() or is_known_to_lack(name, "preprocessor_config.json")
+        processor = load(local_files_only=True) if settled else cache_first(load)
+    except InputError as error:  # the hub may well have one, so nothing is assumed
+        raise InputError(f"cannot load the image processor of '{name}': {error}") from error
     except (OSError, ValueError) as error:
         warn(f"assuming ImageNet's normalisation for '{name}': {first_line(error)}")
         return IMAGENET

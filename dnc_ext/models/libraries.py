@@ -4,6 +4,7 @@ import difflib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import nn
 
 from dnc_ext.errors import InputError, failing_as
 from dnc_ext.models.few_shot import FEW_SHOT
+from dnc_ext.models.hub import cache_first, impatient
 from dnc_ext.models.info import info_of, input_spec_of, note
+from dnc_ext.models.places import located_folder
 
 RESNET10_LAYERS = (1, 1, 1, 1)
 
@@ -35,6 +38,7 @@ def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
     remedy = "without a network, give a local file with --weights" if pretrained else ""
     # The hub's client alone raises a dozen unrelated types.
     with failing_as(f"cannot load model '{name}'", Exception, remedy=remedy):
+        name = located_folder(name)
         if name in UNPUBLISHED:
             if pretrained:
                 job = "pretrain" if name == "resnet10" else "meta-train"
@@ -48,7 +52,8 @@ def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
         if name.startswith("timm/"):
             return _from_timm(f"hf-hub:{name}", pretrained, options)
         if Path(name, "config.json").is_file() or ("/" in name and ":" not in name):
-            return _from_transformers(name, pretrained)
+            load = partial(_from_transformers, name, pretrained)
+            return load() if Path(name).is_dir() else cache_first(load)
         return _from_timm(name, pretrained, options)
 
 
@@ -70,7 +75,11 @@ def _from_timm(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Modul
 
     if ":" not in name:
         _require_known(name, [*timm.list_pretrained(), *timm.list_models(), *UNPUBLISHED])
-    model = timm.create_model(name, pretrained=pretrained, **{**options, "num_classes": 0})
+    create = partial(
+        timm.create_model, name, pretrained=pretrained, **{**options, "num_classes": 0}
+    )
+    with impatient():  # a few of timm's weights are not on the hub
+        model = create() if name.startswith("local-dir:") else cache_first(create)
     note(model, timm_options=options)
     return model
 
@@ -101,7 +110,7 @@ def _from_torchvision(name: str, pretrained: bool) -> nn.Module:
     if version:
         _require_known(name, [f"{prefixed}.{known}" for known in versions])
     weights = versions[version or "DEFAULT"]
-    with redirect_stdout(sys.stderr):  # torch announces a download there
+    with impatient(), redirect_stdout(sys.stderr):  # torch announces a download there
         model = models.get_model(architecture, weights=weights if pretrained else None)
     *_, classifier = (
         path for path, layer in model.named_modules() if isinstance(layer, (nn.Linear, nn.Conv2d))

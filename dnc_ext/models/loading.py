@@ -11,6 +11,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.models.info import note
 from dnc_ext.models.libraries import build
+from dnc_ext.models.places import located, located_folder, split_name
 from dnc_ext.models.weights import described_model, load_weights, timm_weights_in
 
 WEIGHT_SUFFIXES = {".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar"}
@@ -22,7 +23,7 @@ def load_backbone(name: StrPath, weights: StrPath | None = None) -> nn.Module:
     Args:
         name: A timm name, "resnet10", "torchvision:NAME", or a transformers model's hub name or
             folder. Or a weights file, if its metadata or a config.json beside it names the
-            architecture. "NAME=/PATH", as an adapter records it, gives both.
+            architecture. "NAME=./PATH", as an adapter records it, gives both.
         weights: A safetensors or torch file, such as a Lightning checkpoint. Nothing is then
             downloaded.
 
@@ -36,15 +37,16 @@ def load_backbone(name: StrPath, weights: StrPath | None = None) -> nn.Module:
         name = timm_weights_in(Path(name)) or name
     name = os.fspath(name)
     options: dict[str, Any] = {}
-    if "=/" in name and not Path(name).exists():
-        name, _, recorded = name.partition("=/")
-        weights = weights or f"/{recorded}"
+    architecture, recorded = split_name(name)
+    if recorded and not Path(name).exists():
+        name, weights = architecture, weights or located(recorded)
         with suppress(InputError):  # a file need not describe itself
             described, its_options = described_model(Path(weights))
             options = its_options if described == name else {}
     elif weights is None and (Path(name).is_file() or Path(name).suffix in WEIGHT_SUFFIXES):
         weights = name
         name, options = described_model(Path(weights))
+    name = located_folder(name)
     model = build(name, pretrained=weights is None, **options)
     if weights is not None:
         load_weights(model, Path(weights), name)

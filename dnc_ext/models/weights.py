@@ -17,6 +17,7 @@ from dnc_ext.errors import InputError, failing_as, first_line
 from dnc_ext.files import StrPath
 from dnc_ext.models.info import input_spec_of, note, unwrapped
 from dnc_ext.models.input_spec import InputSpec
+from dnc_ext.models.places import portable_folder
 
 FORMAT = 2
 
@@ -26,7 +27,7 @@ def save_weights(model: nn.Module, name: str, path: StrPath, *beside: archive.Pa
     spec = input_spec_of(model)
     manifest = {"format": spec.format, "preprocessing": spec.as_json()}
     weights = archive.Part("weights", manifest, unwrapped(model).state_dict())
-    archive.write(path, weights, *beside, model=name)
+    archive.write(path, weights, *beside, model=portable_folder(name))
 
 
 def timm_weights_in(folder: Path) -> Path | None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from dnc_ext import distributed, models
 from dnc_ext.adapt import adapter_info, load_adapter
+from dnc_ext.adapt.adapter import is_source_of
 from dnc_ext.adapt.bands import added_values
 from dnc_ext.adapt.division import stem_of
 from dnc_ext.data import ImageSet, load_images
@@ -19,6 +20,7 @@ from dnc_ext.data.folder import is_left_out
 from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.inference.prediction import support_classes
+from dnc_ext.models.places import local_names
 from dnc_ext.ops import native
 from dnc_ext.settings import DEFAULT_MODEL, Adapted, Bands, Grouped, JobSettings, Labeled
 
@@ -68,6 +70,11 @@ def load_source(job: Adapted) -> nn.Module:
     recorded = adapter_info(job.adapter).model if job.adapter else DEFAULT_MODEL
     if not (name := job.model or recorded):
         raise InputError(f"{job.adapter} does not name its source model; give it with --model")
+    if job.adapter and not (job.model or job.weights):
+        for local in local_names(name, job.adapter):
+            with suppress(InputError):  # another file of the same name
+                if is_source_of(model := models.load_backbone(local), job.adapter):
+                    return model
     try:
         return models.load_backbone(name, job.weights)
     except InputError as error:
