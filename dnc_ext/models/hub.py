@@ -13,7 +13,7 @@ SECONDS = 10  # that a server has to answer
 T = TypeVar("T")
 
 
-def cache_first(load: Callable[[], T]) -> T:
+def cache_first(name: str, load: Callable[[], T]) -> T:
     """What `load` gives from the hub's local cache, or else from the hub, if that answers."""
     from huggingface_hub import constants
 
@@ -27,7 +27,7 @@ def cache_first(load: Callable[[], T]) -> T:
         constants.HF_HUB_OFFLINE = False
     if fault := _fault(constants.ENDPOINT):
         raise InputError(
-            f"it is not in the local cache, and the model hub cannot be reached ({fault}); "
+            f"'{name}' is not in the local cache, and the model hub cannot be reached ({fault}); "
             "check the network, or give local files with --model or --weights"
         )
     return load()

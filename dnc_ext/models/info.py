@@ -168,10 +168,14 @@ def _of_image_processor(name: str) -> InputSpec:
     load = partial(AutoImageProcessor.from_pretrained, name, trust_remote_code=False)
     try:
         settled = Path(name).is_dir() or is_known_to_lack(name, "preprocessor_config.json")
-        processor = load(local_files_only=True) if settled else cache_first(load)
+        processor = load(local_files_only=True) if settled else cache_first(name, load)
     except InputError as error:  # the hub may well have one, so nothing is assumed
         raise InputError(f"cannot load the image processor of '{name}': {error}") from error
     except (OSError, ValueError) as error:
+        if Path(name, "preprocessor_config.json").exists():
+            raise InputError(
+                f"cannot read the image processor of '{name}': {first_line(error)}"
+            ) from error
         warn(f"assuming ImageNet's normalisation for '{name}': {first_line(error)}")
         return IMAGENET
     images = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]

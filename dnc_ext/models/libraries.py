@@ -53,7 +53,7 @@ def build(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
             return _from_timm(f"hf-hub:{name}", pretrained, options)
         if Path(name, "config.json").is_file() or ("/" in name and ":" not in name):
             load = partial(_from_transformers, name, pretrained)
-            return load() if Path(name).is_dir() else cache_first(load)
+            return load() if Path(name).is_dir() else cache_first(name, load)
         return _from_timm(name, pretrained, options)
 
 
@@ -79,7 +79,7 @@ def _from_timm(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Modul
         timm.create_model, name, pretrained=pretrained, **{**options, "num_classes": 0}
     )
     with impatient():  # a few of timm's weights are not on the hub
-        model = create() if name.startswith("local-dir:") else cache_first(create)
+        model = create() if name.startswith("local-dir:") else cache_first(name, create)
     note(model, timm_options=options)
     return model
 

@@ -150,6 +150,12 @@ def classifier(transformers, tmp_path):
     return model
 
 
+def test_a_damaged_image_processor_is_not_taken_for_imagenets(classifier, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"image_mean": [0.')
+    with pytest.raises(InputError, match="cannot read the image processor"):
+        input_spec_of(load_backbone(tmp_path))
+
+
 def test_transformers_by_folder_and_as_an_object(transformers, classifier, tmp_path):
     options = {"size": {"shortest_edge": 48}, "image_mean": [0.1, 0.2, 0.3], "image_std": HALVES}
     transformers.ConvNextImageProcessor(**options).save_pretrained(tmp_path)

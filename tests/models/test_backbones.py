@@ -102,6 +102,7 @@ def test_failed_download_is_one_line(monkeypatch):
         raise ConnectionError("no network\nand a page of advice")
 
     monkeypatch.setattr(timm, "create_model", offline)
+    monkeypatch.setattr("dnc_ext.models.hub._fault", lambda address: None)
     with pytest.raises(
         InputError, match=r"^cannot load model 'resnet50': no network; .*--weights$"
     ):

@@ -67,4 +67,4 @@ def test_a_hub_that_answers_anything_is_asked(point_at):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
         point_at(server.server_port)
         threading.Thread(target=server.handle_request, daemon=True).start()
-        assert hub.cache_first(load) == "downloaded"
+        assert hub.cache_first("tiny", load) == "downloaded"
