@@ -58,7 +58,7 @@ def difference(found: list[Tensor] | None, true: list[Tensor]) -> float:
         return math.inf
     errors = [0.0]
     for pair in zip(found, true, strict=True):
-        ours, plain = (torch.atleast_2d(t.cpu().double()).movedim(1, 0).flatten(1) for t in pair)
+        ours, plain = (torch.atleast_2d(t.cpu().float()).movedim(1, 0).flatten(1) for t in pair)
         if not ours.equal(plain):
             gaps, sizes = (ours - plain).norm(dim=1), plain.norm(dim=1)
             errors += [float(gaps.norm() / sizes.norm()), float((gaps / sizes)[sizes > 0].median())]
