@@ -16,7 +16,7 @@ from dnc_ext.fewshot.heads import Head
 from dnc_ext.fewshot.score import Score
 from dnc_ext.inference.classifiers import CLASSIFIERS, check_classifier
 from dnc_ext.inference.embedding import embed, embed_maps, require_finite
-from dnc_ext.inference.exposure import warn_if_trained
+from dnc_ext.inference.exposure import without_trained
 from dnc_ext.models import evaluating
 from dnc_ext.progress import Progress, progress_bar
 
@@ -45,7 +45,8 @@ def evaluate(
     """Few-shot accuracy on labeled images.
 
     The same images and settings give every model the same episodes, so `after.gain_over(before)`
-    is a paired comparison. A class too small for an episode is left out, with a warning.
+    is a paired comparison. A class too small for an episode is left out, with a warning. So is an
+    image whose label trained the model.
 
     Args:
         model, images, size, precision, progress: As for `embed`.
@@ -63,7 +64,7 @@ def evaluate(
         >>> evaluate(model, load_images("tiles"), shots=1).mean
     """
     check_classifier(classifier)
-    images = as_image_set(images)
+    images = without_trained(model, as_image_set(images))
     drawn = sample_episodes(
         labels := images.require_labels(),
         images.classes,
@@ -75,7 +76,6 @@ def evaluate(
         groups=(groups := group_numbers(images)),
         among=usable_classes(labels, images.classes, groups, shots, queries, ways),
     )
-    warn_if_trained(model, images)
     features = embed(model, images, size=size, precision=precision, progress=progress)
     return classify(features, drawn, classifier)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.data import ImageSet
-from dnc_ext.errors import warn
+from dnc_ext.errors import InputError, warn
 from dnc_ext.models import info_of
 
 DIGITS, SIZE = 12, 32  # of a digest in hex; of an image that has no file
@@ -32,6 +32,13 @@ def record_trained(model: nn.Module, images: ImageSet) -> None:
         origin.labeled = tuple(sorted({*origin.labeled, *digests(images)}))
 
 
-def warn_if_trained(model: nn.Module, images: ImageSet) -> None:
-    if count := int(has_trained(model, images).sum()):
-        warn(f"{count:,} of these labeled images trained the adapter, which flatters its score")
+def without_trained(model: nn.Module, images: ImageSet) -> ImageSet:
+    """The images that can test `model`. A warning counts the others."""
+    if not (count := int((trained := has_trained(model, images)).sum())):
+        return images
+    if count == len(images):
+        raise InputError("these labeled images all trained the adapter; a score needs others")
+    warn(f"left out {count:,} of these labeled images, which trained the adapter")
+    rest = images.subset((~trained).nonzero()[:, 0].tolist())
+    rest.skipped = images.skipped
+    return rest

@@ -20,7 +20,7 @@ from dnc_ext.fewshot.episodes import large_classes
 from dnc_ext.fewshot.heads import build_head, check_head
 from dnc_ext.inference.classifiers import check_classifier
 from dnc_ext.inference.embedding import embed, map_shape
-from dnc_ext.inference.exposure import warn_if_trained
+from dnc_ext.inference.exposure import without_trained
 from dnc_ext.pipelines.episodes import QUERIES, compared, described, draw_episodes, score, summaries
 from dnc_ext.pipelines.stages import load_source, ready_model, result_of
 from dnc_ext.settings import Adapted, Bands, Labeled, Published
@@ -41,13 +41,13 @@ class Subject(NamedTuple):
 def run_scoring(job: Eval) -> dict[str, Any]:
     check_classifier(classifier := job.classifier or Splitting.classifier)
     model, head, images, source = load_subject(job, job.adapter)
+    images = without_trained(model, images)
     given = {k: v for k, v in job.given().items() if k in ("ways", "queries", "episodes", "seed")}
     options = (HEAD_PROTOCOL if head else {"queries": QUERIES}) | given
     needed = max(job.shots) + options["queries"]
     among = large_classes(images.require_labels(), images.classes, needed, job.ways)
     with in_context(after="; --ways, --shots and --queries size an episode"):
         episodes = draw_episodes(images, job.shots, among=among, **options)
-    warn_if_trained(model, images)
     size = models.input_spec_of(model).size
     log.info(f"Scoring on {len(images):,} images of {len(images.classes)} classes, at size {size}")
 

@@ -193,3 +193,8 @@ def test_too_many_classes_are_refused_before_a_model_is_loaded(dnc, data, monkey
     assert "5 classes are past the limit of 4" in log[-1]
     with pytest.raises(InputError, match="past the limit of 4"):
         check(None, load_images(data))
+
+
+def test_a_large_set_is_searched_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("dnc_ext.inference.near_copies.LEAF", 16)
+    assert check(MODEL, load_images(bursts(tmp_path, range(20), frames=3)), size=32).groups == 20

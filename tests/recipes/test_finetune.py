@@ -113,7 +113,8 @@ def test_labels_that_trained_never_test(digits, tmp_path):
     )
     with pytest.raises(InputError, match="all trained the adapter"):
         check(model, trained)
-    with pytest.warns(DncWarning, match="160 of these labeled images trained"):
-        evaluate(model, digits, episodes=2)
+    with pytest.warns(DncWarning, match="left out 160 of these labeled images"):
+        score = evaluate(model, digits, shots=1, queries=1, episodes=2)
+    assert len(score.episodes.labels) == len(first.held_out)
     reordered = digits.subset(range(199, -1, -1))
     assert set(tune(model, reordered).held_out) == set(first.held_out)
