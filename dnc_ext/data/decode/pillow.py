@@ -78,7 +78,7 @@ def samples_of(image: Image.Image) -> np.ndarray | Image.Image:
 
 def _frame(animation: Image.Image, index: int) -> Raster:
     animation.seek(index)
-    return Raster(np.atleast_3d(animation if _is_deep(animation) else on_white(animation)))
+    return Raster(np.asarray(samples_of(animation) if _is_deep(animation) else on_white(animation)))
 
 
 def _maxval(image: Image.Image) -> int:
