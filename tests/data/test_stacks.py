@@ -56,11 +56,12 @@ def test_each_file_of_a_plate_gives_its_own_pixels(tmp_path):
 @pytest.mark.parametrize("companion", [False, True])
 def test_a_plates_files_keep_their_axes(tmp_path, companion):
     wells = noise(2, 3, SIZE, SIZE)
-    np.testing.assert_array_equal(levels(plate(tmp_path, wells, "C", companion)), wells)
+    files = [tmp_path / "0.ome.tif", tmp_path / "1.ome.tif"]
+    plate(tmp_path, wells, "C", companion)
+    np.testing.assert_array_equal(levels(files), wells)
+    plate(tmp_path, wells, "Z", companion)
     with pytest.warns(DncWarning, match="several frames"):
-        np.testing.assert_array_equal(
-            levels(plate(tmp_path, wells, "Z", companion)), wells[:, [0] * 3]
-        )
+        np.testing.assert_array_equal(levels(files), wells[:, [0] * 3])
 
 
 @pytest.mark.parametrize("layout", ["tagged", "untagged", "subifd"])
