@@ -174,7 +174,8 @@ class _Edit:
         ]
 
     def _dequantized(self, values: np.ndarray, steps: np.ndarray, dtype: type, axis: int) -> str:
-        parts = (values / steps).round().astype(dtype), steps.ravel(), np.zeros(steps.size, dtype)
+        levels: np.ndarray = (values / steps).round().astype(dtype)
+        parts = levels, steps.ravel(), np.zeros(steps.size, levels.dtype)
         return self._node("DequantizeLinear", *map(self._constant, parts), axis=axis)
 
     def _constant(self, values: np.ndarray) -> str:

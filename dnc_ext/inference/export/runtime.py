@@ -19,7 +19,9 @@ from dnc_ext.errors import DncError, first_line
 from dnc_ext.inference.prediction import Classifier
 
 LEAST_AGREEMENT = 95
-MOST_NOISE = 0.01  # with 5 labels a class, 2% changed 4 to 9% of the answers, and 0.4% 1 to 3%
+# Of ResNet-18's answers from five labels a class, a noise of 2% changed 4 to 9%, and one of 0.4%
+# changed 1 to 3%.
+MOST_NOISE = 0.01
 ROUNDING = 1e-9  # of the mean square: a variance that float32 alone may make
 
 
