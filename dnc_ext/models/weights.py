@@ -19,13 +19,13 @@ from dnc_ext.models.info import input_spec_of, note, unwrapped
 from dnc_ext.models.input_spec import InputSpec
 from dnc_ext.models.places import portable_folder
 
-FORMAT = 2
+FORMAT = 3
 
 
 def save_weights(model: nn.Module, name: str, path: StrPath, *beside: archive.Part) -> None:
     """Writes a safetensors file that also says its architecture `name`, and the model's input."""
     spec = input_spec_of(model)
-    manifest = {"format": spec.format, "preprocessing": spec.as_json()}
+    manifest = {"format": spec.manifest_format, "preprocessing": spec.as_json()}
     weights = archive.Part("weights", manifest, unwrapped(model).state_dict())
     archive.write(path, weights, *beside, model=portable_folder(name))
 

@@ -17,14 +17,8 @@ from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv.table import check_algorithm
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
 from dnc_ext.pipelines.planning import announce, with_preset
-from dnc_ext.pipelines.stages import (
-    check_size,
-    joined,
-    load_support,
-    ready_backend,
-    timed,
-    trained_values,
-)
+from dnc_ext.pipelines.labeled import load_support
+from dnc_ext.pipelines.stages import check_size, joined, ready_backend, timed, trained_values
 from dnc_ext.recipes import conform, needs_source
 from dnc_ext.recipes.neighbors.advice import check_support
 from dnc_ext.recipes.neighbors.outside import Outside
@@ -146,7 +140,7 @@ def adapt(
         f"Adapting {division.trainable:,} values of {job.model} on {share}{count:,} "
         f"unlabeled images, at size {spec.size}, on {device}"
     )
-    if spec.bands or spec.range:
+    if spec.bands or spec.range or spec.frames:
         log.info(f"Reading {spec.described()}")
     options = job.given(Conforming)
     options.update(size=spec.size, seed=job.seed, source=source, max_images=max_images, **advice)

@@ -10,7 +10,8 @@ from dnc_ext.files import write_atomically
 from dnc_ext.inference.checking import checked, few_of, require_few_classes
 from dnc_ext.pipelines.applying import embedded, skipped
 from dnc_ext.pipelines.outputs import Outputs
-from dnc_ext.pipelines.stages import load_labeled, load_support, ready_model, result_of
+from dnc_ext.pipelines.labeled import load_labeled, load_support
+from dnc_ext.pipelines.stages import ready_model, result_of
 from dnc_ext.settings import Bands, Grouped
 from dnc_ext.settings.everyday import Check
 

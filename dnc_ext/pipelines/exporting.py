@@ -8,7 +8,8 @@ from dnc_ext.data import load_images
 from dnc_ext.inference.export import MOST_VERIFIED, converted, sample
 from dnc_ext.inference.prediction import support_classes
 from dnc_ext.pipelines.outputs import Outputs
-from dnc_ext.pipelines.stages import load_support, ready_model, result_of
+from dnc_ext.pipelines.labeled import load_support
+from dnc_ext.pipelines.stages import ready_model, result_of
 from dnc_ext.settings.everyday import Export
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ from dnc_ext import distributed
 from dnc_ext.adapt import adapter_info, check_method, prepare, save_adapter
 from dnc_ext.errors import InputError
 from dnc_ext.pipelines.outputs import Outputs, dropping_if_empty
-from dnc_ext.pipelines.stages import joined, load_support, ready_model, result_of, trained_values
+from dnc_ext.pipelines.labeled import load_support
+from dnc_ext.pipelines.stages import joined, ready_model, result_of, trained_values
 from dnc_ext.recipes import finetune
 from dnc_ext.settings import Preparing, Stepping
 from dnc_ext.settings.everyday import Finetune

@@ -8,7 +8,8 @@ from dnc_ext.data.scene import OVERVIEW_SIDE, open_scene
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.mapping import as_image, map_scene
 from dnc_ext.pipelines.outputs import Outputs
-from dnc_ext.pipelines.stages import load_support, ready_model, result_of
+from dnc_ext.pipelines.labeled import load_support
+from dnc_ext.pipelines.stages import ready_model, result_of
 from dnc_ext.report.cover import cover_png
 from dnc_ext.settings.everyday import Map
 

@@ -41,29 +41,6 @@ def ready_backend(device: torch.device, algorithm: str) -> str:
     return native.backend(device) if native.available(device) else "torch"
 
 
-def load_labeled(folder: Path, **options: Any) -> ImageSet:
-    """The options are those of `load_images`. An image beside the class folders is left out."""
-    images = load_images(folder, **options)
-    loose = [] if options.get("labels") else [name for name in images.names if "/" not in name]
-    if 0 < len(loose) < len(images):
-        warn(f"left out {listed(loose)}, in {folder} but in none of its class folders")
-        images = images.in_folders()
-    images.require_labels()
-    return images
-
-
-def load_support(folder: Path, job: Labeled) -> ImageSet:
-    """By the job's tables and bands. One class alone is refused before a model is loaded."""
-    tables = Grouped if isinstance(job, Grouped) else Labeled
-    support_classes(support := load_labeled(folder, **job.given(tables, Bands)))
-    if not job.labels:
-        folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
-        for name in sorted(folders - {name.partition("/")[0] for name in support.names}):
-            if not is_left_out(name):
-                warn(f"{folder / name} has no images, so no image will get that class")
-    return support
-
-
 def load_source(job: Adapted) -> nn.Module:
     """The model without the adapter. An adapter names it, unless the job does."""
     # The adapter is read first, so that a bad file costs no download.

@@ -169,7 +169,7 @@ class Map(Labeled, Embedding):
     scene: Path = argument("One large image, such as a GeoTIFF.")
     support: Path = required("The labeled tiles: class folders, or see --labels.", "DIR")
     out: Path = required("The .tif file to write. A .png is drawn beside it.", "FILE")
-    tile: int | None = flag(None, "A tile's side in pixels. Default: the support's.", COUNT)
+    tile: int | None = flag(None, "A tile's side in pixels. Default: the support's size on the ground.", COUNT)
     stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
     reject: bool = flag(False, "Give no class to a tile that resembles no labeled one.")
 
@@ -191,7 +191,7 @@ class Finetune(Grouped, Tolerant, Bands, Stepping, Adapted, WritingWeights):
 class Export(Labeled, Tolerant, Bands, Adapted):
     out: Path = required("A .onnx file, or else a new folder for timm.", "PATH")
     support: Path | None = flag(None, "Labeled images, to include their classifier.", metavar="DIR")
-    int8: bool = flag(False, "Quantise the convolutions, to a quarter of the size.")
+    int8: bool = flag(False, "Quantise the layers that bear it, and verify the file.")
     verify: Path | None = flag(
         None, "Run the file on these, and compare it with predict.", metavar="IMAGES"
     )
