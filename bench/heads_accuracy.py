@@ -15,14 +15,14 @@ from unittest.mock import patch
 import numpy as np
 
 from dnc_ext import conform, prepare, save_adapter
+from dnc_ext.commands.eval import run_scoring
 from dnc_ext.data import split_classes
-from dnc_ext.experiments.meta_training import MetaRun
+from dnc_ext.experiments.meta_train import MetaRun
 from dnc_ext.fewshot import wilcoxon
 from dnc_ext.fewshot.heads import HEADS
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed_maps
 from dnc_ext.models import load_backbone
-from dnc_ext.pipelines.scoring import run_scoring
 from dnc_ext.settings.research import Eval, MetaTrain
 
 RESNET18 = "resnet18.a1_in1k"

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from dnc_ext import conform, embed, load_images, prepare
 from dnc_ext.fewshot import sample_episodes
-from dnc_ext.inference.classifiers import fit_centroids
+from dnc_ext.inference.episode_classifiers import fit_centroids
 from dnc_ext.inference.prediction import fit_calibrated
 from dnc_ext.models import load_backbone
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from dnc_ext.fewshot import probe, sample_episodes
-from dnc_ext.inference import classifiers
+from dnc_ext.inference import episode_classifiers as classifiers
 from dnc_ext.ops import native
 from dnc_ext.ops.probe import train_probes_reference
 

@@ -10,7 +10,7 @@ def adapt(job: Adapt, show: Show) -> None:
 
     Example: dnc adapt photos --out leaves.safetensors --preset balanced
     """
-    from dnc_ext.pipelines.adapting import run_adapting
+    from dnc_ext.commands.adapt import run_adapting
 
     if result := run_adapting(job):
         show(result, "")
@@ -21,7 +21,7 @@ def suggest(job: Suggest, show: Show) -> None:
 
     Example: dnc suggest photos --adapter leaves.safetensors --labels first.csv --out second.csv
     """
-    from dnc_ext.pipelines.labeling import run_suggesting, suggestions_csv
+    from dnc_ext.commands.suggest import run_suggesting, suggestions_csv
 
     result = run_suggesting(job)
     show(result, "" if job.out else suggestions_csv(result))
@@ -32,7 +32,7 @@ def check(job: Check, show: Show) -> None:
 
     Example: dnc check labeled --adapter leaves.safetensors --out check.html
     """
-    from dnc_ext.pipelines.checking import run_checking
+    from dnc_ext.commands.check import run_checking
 
     result = run_checking(job)
     show(result, check_text(result))
@@ -43,7 +43,7 @@ def predict(job: Predict, show: Show) -> None:
 
     Example: dnc predict photos --support labeled --adapter leaves.safetensors --out classes.csv
     """
-    from dnc_ext.pipelines.applying import predictions_csv, run_predicting
+    from dnc_ext.commands.predict import predictions_csv, run_predicting
 
     result = run_predicting(job)
     show(result, "" if job.out else predictions_csv(result))
@@ -54,7 +54,7 @@ def finetune(job: Finetune, show: Show) -> None:
 
     Example: dnc finetune labeled --adapter leaves.safetensors --out tuned.safetensors
     """
-    from dnc_ext.pipelines.finetuning import run_finetuning
+    from dnc_ext.commands.finetune import run_finetuning
 
     if result := run_finetuning(job):
         show(
@@ -70,7 +70,7 @@ def map_(job: Map, show: Show) -> None:
 
     Example: dnc map scene.tif --adapter tiles.safetensors --support labeled --out cover.tif
     """
-    from dnc_ext.pipelines.mapping import run_mapping
+    from dnc_ext.commands.map import run_mapping
 
     show(run_mapping(job), "")
 
@@ -80,7 +80,7 @@ def embed(job: Embed, show: Show) -> None:
 
     Example: dnc embed photos --adapter leaves.safetensors --out features.npz
     """
-    from dnc_ext.pipelines.applying import run_embedding
+    from dnc_ext.commands.embed import run_embedding
 
     show(run_embedding(job), "")
 
@@ -90,7 +90,7 @@ def export(job: Export, show: Show) -> None:
 
     Example: dnc export --adapter leaves.safetensors --support labeled --out leaves.onnx
     """
-    from dnc_ext.pipelines.exporting import run_exporting
+    from dnc_ext.commands.export import run_exporting
 
     result = run_exporting(job)
     show(result, verification_table(result["verified"]) if result["verified"] else "")

@@ -11,8 +11,8 @@ from typer import Argument, BadParameter, Option
 
 from dnc_ext.cli.printing import Show, show_result
 from dnc_ext.cli.threads import bound_threads
+from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.errors import DncError, InputError, out_of_memory
-from dnc_ext.pipelines.outputs import Outputs
 from dnc_ext.settings import JobSettings
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]

@@ -22,7 +22,7 @@ def tune(job: Tune, show: Show) -> None:
 
     Example: dnc tune --model convnext_tiny --size 128
     """
-    from dnc_ext.pipelines.tuning import run_tuning
+    from dnc_ext.commands.tune import run_tuning
 
     result = run_tuning(job)
     winners = result["winners"]

@@ -15,7 +15,7 @@ def run(job: research.Run, show: Show) -> None:
 
     Example: dnc run eurosat --out run --unlabeled 1350 --size 64 --steps 150
     """
-    from dnc_ext.pipelines.running import run_job
+    from dnc_ext.commands.run import run_job
 
     if result := run_job(job):
         before, after = result["accuracy"].values()
@@ -30,7 +30,7 @@ def eval(job: research.Eval, show: Show) -> None:
 
     Example: dnc eval leaves --adapter leaves.safetensors --ways 3
     """
-    from dnc_ext.pipelines.scoring import run_scoring
+    from dnc_ext.commands.eval import run_scoring
 
     result = run_scoring(job)
     rows = {"Source model": result["source"]} if job.adapter else {}
@@ -49,7 +49,7 @@ def benchmark(job: research.Benchmark, show: Show) -> None:
         text = path.read_text(encoding="utf-8-sig")
     if job.show:
         return show({"grid": text}, text)
-    from dnc_ext.experiments.grid.running import run_grid
+    from dnc_ext.experiments.benchmark import run_grid
 
     return run_grid(job, text, show)
 
@@ -59,7 +59,7 @@ def meta_train(job: research.MetaTrain, show: Show) -> None:
 
     Example: dnc meta-train leaves --out run --head frn+tdm --method atoms --size 64
     """
-    from dnc_ext.experiments.meta_training import run_meta_training
+    from dnc_ext.experiments.meta_train import run_meta_training
 
     result = run_meta_training(job)
     rows = {title.capitalize(): scores for title, scores in result["accuracy"].items()}
@@ -71,7 +71,7 @@ def pretrain(job: research.Pretrain, show: Show) -> None:
 
     Example: dnc pretrain miniImageNet --out resnet10.safetensors
     """
-    from dnc_ext.experiments.pretraining import run_pretraining
+    from dnc_ext.experiments.pretrain import run_pretraining
 
     if result := run_pretraining(job):
         text = f"Loss in the last epoch: {result['loss']:.3f}\n"
@@ -86,7 +86,7 @@ def explain(job: research.Explain, show: Show) -> None:
 
     Example: dnc explain leaves --head run/model.safetensors --out episode.png
     """
-    from dnc_ext.experiments.explaining import run_explaining
+    from dnc_ext.experiments.explain import run_explaining
 
     show(run_explaining(job), "")
 

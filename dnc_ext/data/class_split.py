@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from dnc_ext.data.class_folders import VALIDATION
-from dnc_ext.data.fine_grained import FINE_GRAINED, Box
-from dnc_ext.data.folder import FolderSource, is_left_out
+from dnc_ext.data.benchmarks.fine_grained import FINE_GRAINED, Box
 from dnc_ext.data.image_set import ImageSet
-from dnc_ext.data.listing import Entry, ListedSource
+from dnc_ext.data.labels.class_folders import VALIDATION
+from dnc_ext.data.listing.entries import Entry, ListedSource
+from dnc_ext.data.listing.folder import FolderSource, is_left_out
 from dnc_ext.errors import InputError, require_one_of
 
 LEAST_HELD_OUT = 5  # classes: a 5-way episode

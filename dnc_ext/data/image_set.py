@@ -21,15 +21,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from dnc_ext.data.dataset import DatasetSource
+from dnc_ext.data.decode.band_options import Reading
+from dnc_ext.data.decode.levels import levels_of, warn_of_other_levels
+from dnc_ext.data.decode.ranges import fit_range
 from dnc_ext.data.decode.raster import Raster, Request
+from dnc_ext.data.decode.remarks import Note, Remarks, warn_of_other_depth
 from dnc_ext.data.decode.rendering import count_bands
-from dnc_ext.data.levels import levels_of, warn_of_other_levels
+from dnc_ext.data.listing.dataset import DatasetSource
+from dnc_ext.data.listing.source import Source
 from dnc_ext.data.pixel_store import PixelStore, require_disk
-from dnc_ext.data.ranges import fit_range
-from dnc_ext.data.reading import Reading
-from dnc_ext.data.remarks import Note, Remarks, warn_of_other_depth
-from dnc_ext.data.source import Source
 from dnc_ext.errors import InputError, UnreadableImages, first_line, listed, warn
 from dnc_ext.models import InputSpec, input_spec_of
 from dnc_ext.models.input_spec import DEEP_WHITE, IMAGENET, Frames, Range, Units

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch.utils.data import TensorDataset
 
-from dnc_ext.data.benchmarks import BENCHMARKS, LAST_FIFTH
-from dnc_ext.data.folder import FolderSource
+from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS, LAST_FIFTH
+from dnc_ext.data.decode.band_options import Numbers, Reading
 from dnc_ext.data.image_set import Images, ImageSet, as_image_set
-from dnc_ext.data.label_table import read_labels
-from dnc_ext.data.reading import Numbers, Reading
+from dnc_ext.data.labels.table import read_labels
+from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import InputError, require_one_of
 from dnc_ext.files import StrPath
 

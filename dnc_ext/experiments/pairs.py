@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from dnc_ext.data.cells import read_rows
+from dnc_ext.data.labels.cells import read_rows
 from dnc_ext.errors import InputError
 
 # A number, perhaps with its interval: 55.29 or 55.29 ± .23

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dnc_ext.errors import counted, listed
-from dnc_ext.inference.rates import ClassRates, Rate
+from dnc_ext.inference.intervals import ClassRates, Rate
 
 # Rules of thumb, in percent: only the user knows what a mistake costs.
 GOOD, WEAK = 80, 60

@@ -9,13 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.data.class_names import composed
+from dnc_ext.data.labels.class_names import composed
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference import advice
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.exposure import has_trained
 from dnc_ext.inference.folds import are_single, deal, units_per_class
+from dnc_ext.inference.intervals import (
+    CROSS_VALIDATED,
+    Answers,
+    ClassRates,
+    Rate,
+    class_rates,
+    overall_rates,
+)
 from dnc_ext.inference.near_copies import merged, near_copies, units_of
 from dnc_ext.inference.prediction import (
     Classifier,
@@ -23,14 +31,6 @@ from dnc_ext.inference.prediction import (
     held_out_logits,
     sharpness_of,
     support_classes,
-)
-from dnc_ext.inference.rates import (
-    CROSS_VALIDATED,
-    Answers,
-    ClassRates,
-    Rate,
-    class_rates,
-    overall_rates,
 )
 from dnc_ext.inference.similarity import first_copies, first_copies_after
 from dnc_ext.progress import Progress

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dnc_ext.data.ground import placement
-from dnc_ext.data.scene import Axis, Scene
+from dnc_ext.data.scenes.ground import placement
+from dnc_ext.data.scenes.scene import Axis, Scene
 
 FORMAT = 1
 BLOCK = 256  # the side of the file's own tiles

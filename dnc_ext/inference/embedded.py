@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.decode.remarks import Facts
 from dnc_ext.data.image_set import alike, naming_all
-from dnc_ext.data.remarks import Facts
 from dnc_ext.errors import UnreadableImages
 from dnc_ext.files import StrPath
 from dnc_ext.inference.cache import model_digest, through_cache

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.data.ground import pixel_metres
+from dnc_ext.data.decode.band_options import Numbers, Reading
+from dnc_ext.data.decode.remarks import Remarks
 from dnc_ext.data.image_set import alike
-from dnc_ext.data.reading import Numbers, Reading
-from dnc_ext.data.remarks import Remarks
-from dnc_ext.data.scene import Axis, Scene, Tiles, open_scene
+from dnc_ext.data.scenes.ground import pixel_metres
+from dnc_ext.data.scenes.scene import Axis, Scene, Tiles, open_scene
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover

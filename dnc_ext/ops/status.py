@@ -8,7 +8,7 @@ from dnc_ext import __version__
 from dnc_ext.errors import BuildError
 from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets
-from dnc_ext.ops.conv import card, timings, tuning
+from dnc_ext.ops.conv import card, timings, tuner
 from dnc_ext.ops.conv.kernel import ConvShape
 from dnc_ext.ops.conv.table import COMPOSED, choose
 
@@ -43,7 +43,7 @@ def tuned(device: torch.device) -> dict[str, str]:
     known = timings.known(card.card_of(device))
     disabled = {f"{name} (disabled)": f"it {fault}" for name, fault in known.disabled.items()}
     measured = known.measured_on or "never; `dnc tune` does it"
-    return {"timed": measured, **disabled, **tuning.winners(known)}
+    return {"timed": measured, **disabled, **tuner.winners(known)}
 
 
 def _backend(name: str, build_now: bool) -> dict[str, str]:

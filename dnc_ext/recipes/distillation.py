@@ -10,7 +10,7 @@ from torch import Tensor
 from dnc_ext.ops.augment import FACTOR
 from dnc_ext.recipes.average import MovingAverage
 from dnc_ext.recipes.paper import tenths
-from dnc_ext.recipes.source import Source, SourceRecipe
+from dnc_ext.recipes.source_domain import Source, SourceRecipe
 from dnc_ext.training.augmentation import Augmentation, turn_hue
 from dnc_ext.training.recipe import Batch, Settings, cosine
 from dnc_ext.training.student import Student

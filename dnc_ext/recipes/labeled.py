@@ -20,8 +20,8 @@ from dnc_ext.inference.prediction import fit_linear
 from dnc_ext.models import evaluating, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
+from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
 from dnc_ext.recipes.losses import length_loss
-from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.settings import HELD_OUT, PRECISION
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.loop import OnStep, Training, train

@@ -16,7 +16,7 @@ from dnc_ext.progress import progress_bar
 from dnc_ext.recipes.losses import nt_xent
 from dnc_ext.recipes.paper import PROTOCOLS
 from dnc_ext.recipes.simclr import TEMPERATURE, projector
-from dnc_ext.recipes.source import Source, SourceRecipe
+from dnc_ext.recipes.source_domain import Source, SourceRecipe
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import EPOCHS, Batch, Settings, linear
 from dnc_ext.training.step import Step, snapshot

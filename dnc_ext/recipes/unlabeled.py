@@ -24,7 +24,7 @@ from dnc_ext.recipes.neighbors.outside import Outside, TeacherLike
 from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.recipes.paper import PROTOCOLS, PaperRecipe
 from dnc_ext.recipes.simclr import SimCLR
-from dnc_ext.recipes.source import Source, SourceRecipe
+from dnc_ext.recipes.source_domain import Source, SourceRecipe
 from dnc_ext.recipes.startup import Startup
 from dnc_ext.settings import MOST_IMAGES, PRECISION, between
 from dnc_ext.training.checkpoint import earlier_findings

@@ -169,7 +169,9 @@ class Map(Labeled, Embedding):
     scene: Path = argument("One large image, such as a GeoTIFF.")
     support: Path = required("The labeled tiles: class folders, or see --labels.", "DIR")
     out: Path = required("The .tif file to write. A .png is drawn beside it.", "FILE")
-    tile: int | None = flag(None, "A tile's side in pixels. Default: the support's size on the ground.", COUNT)
+    tile: int | None = flag(
+        None, "A tile's side in pixels. Default: the support's size on the ground.", COUNT
+    )
     stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
     reject: bool = flag(False, "Give no class to a tile that resembles no labeled one.")
 

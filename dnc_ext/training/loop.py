@@ -17,10 +17,10 @@ from dnc_ext.progress import progress_bar
 from dnc_ext.training.capture import has_graphs
 from dnc_ext.training.checkpoint import Checkpoint, identify
 from dnc_ext.training.interrupt import deferring_signals
+from dnc_ext.training.kernel_timing import tune_if_worthwhile
 from dnc_ext.training.memory import RETURNING, tune, weighing_step
 from dnc_ext.training.recipe import Recipe
 from dnc_ext.training.step import Step, snapshot
-from dnc_ext.training.tuning import tune_if_worthwhile
 
 GPU_READ_STEPS = 25  # the host waits for a GPU's losses only this often
 

@@ -190,7 +190,7 @@ def test_foreign_files_are_refused(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m, t: m.update(format=3), "format 3.*upgrade"),
+        (lambda m, t: m.update(format=4), "format 4.*upgrade"),
         (lambda m, t: m["layers"]["6"].update(kind="dora"), "newer kind, 'dora'; upgrade"),
         (lambda m, t: m.pop("fingerprint"), "damaged manifest"),
         (lambda m, t: m.update(layers=[]), "damaged manifest"),

@@ -10,9 +10,9 @@ import torch
 from dnc_ext import archive, prepare, save_adapter
 from dnc_ext.adapt import adapter_info
 from dnc_ext.adapt.adapter_file import read_adapter
+from dnc_ext.commands.shared.stages import load_source
 from dnc_ext.errors import InputError
 from dnc_ext.models import build, load_backbone, save_weights
-from dnc_ext.pipelines.stages import load_source
 from dnc_ext.settings import Adapted
 
 

@@ -8,8 +8,8 @@ import pytest
 from scipy.io import savemat
 
 from dnc_ext import load_images
-from dnc_ext.data import class_trees
-from dnc_ext.data.benchmarks import BENCHMARKS, LAST_FIFTH
+from dnc_ext.data.benchmarks import class_trees
+from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS, LAST_FIFTH
 from dnc_ext.errors import DncWarning, InputError
 from tests.pictures import class_folders, noise, save
 

@@ -13,8 +13,8 @@ import torch
 from PIL import ExifTags, Image
 
 from dnc_ext import load_images
-from dnc_ext.data import source
 from dnc_ext.data.decode import raster
+from dnc_ext.data.listing import source
 from dnc_ext.errors import InputError
 from tests.pictures import noise, save
 

@@ -9,7 +9,7 @@ from torchvision import datasets, transforms
 
 from dnc_ext import load_images
 from dnc_ext.data import ImageSet, as_image_set, load_digits, normalize
-from dnc_ext.data.folder import FolderSource
+from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import InputError
 from dnc_ext.models import InputSpec
 from tests.pictures import class_folders, noise, save
@@ -73,7 +73,7 @@ def test_missing_or_empty_folder_is_named(tmp_path):
 
 
 def test_too_many_files_are_refused_before_the_walk_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("dnc_ext.data.folder.MAX_IMAGES", 4)
+    monkeypatch.setattr("dnc_ext.data.listing.folder.MAX_IMAGES", 4)
     assert len(load_images(class_folders(tmp_path / "set", 1, 3))) == 3
     for level in range(30):  # a billion paths, through links
         (tmp_path / str(level)).mkdir()

@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 
 from dnc_ext import conform, evaluate, load_images, merge, models, prepare
 from dnc_ext.cli import main
+from dnc_ext.commands import adapt as adapting
 from dnc_ext.experiments.grid import adaptation, paper
 from dnc_ext.experiments.grid.workbench import Workbench
 from dnc_ext.ops import native
-from dnc_ext.pipelines import adapting
 from dnc_ext.recipes import RECIPES
 from dnc_ext.settings.research import Benchmark
 from tests.pictures import class_folders, save

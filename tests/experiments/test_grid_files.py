@@ -10,11 +10,11 @@ from markdown_it import MarkdownIt
 from dnc_ext.adapt import check_method
 from dnc_ext.adapt.methods import METHODS
 from dnc_ext.cli import main
-from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS
 from dnc_ext.errors import InputError
 from dnc_ext.experiments.grid import paper
+from dnc_ext.experiments.grid.grid_file import read_grid
 from dnc_ext.experiments.grid.markup import Table, as_csv, as_latex, as_markdown
-from dnc_ext.experiments.grid.reading import read_grid
 from dnc_ext.experiments.grid.store import cell_key
 from dnc_ext.recipes import RECIPES
 from dnc_ext.settings.research import GRIDS

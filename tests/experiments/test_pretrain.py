@@ -13,7 +13,7 @@ from torch import nn
 
 from dnc_ext import load_images
 from dnc_ext.cli import main
-from dnc_ext.inference import classifiers
+from dnc_ext.inference import episode_classifiers as classifiers
 from dnc_ext.models import InputSpec
 from dnc_ext.recipes.supervised import Supervised
 from dnc_ext.training import train

@@ -10,7 +10,7 @@ from dnc_ext import embed, evaluate
 from dnc_ext.data import load_digits, normalize
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.fewshot import evaluation, probe, sample_episodes
-from dnc_ext.inference.classifiers import CLASSIFIERS
+from dnc_ext.inference.episode_classifiers import CLASSIFIERS
 from dnc_ext.models import input_spec_of
 from dnc_ext.ops import native
 

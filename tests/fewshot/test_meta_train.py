@@ -17,9 +17,9 @@ from torch.testing import assert_close
 from dnc_ext import load_adapter, load_images, prepare, save_adapter
 from dnc_ext.data import split_classes
 from dnc_ext.errors import DncError, InputError
-from dnc_ext.experiments.explaining import explain
-from dnc_ext.experiments.grid.reading import read_grid
-from dnc_ext.experiments.meta_training import curriculum_of
+from dnc_ext.experiments.explain import explain
+from dnc_ext.experiments.grid.grid_file import read_grid
+from dnc_ext.experiments.meta_train import curriculum_of
 from dnc_ext.fewshot import CTX, DSN, FRN, ProtoNet, Score, load_head
 from dnc_ext.fewshot.episodes import draw_epoch
 from dnc_ext.fewshot.heads import build_head
@@ -268,7 +268,7 @@ def test_a_bad_training_image_is_named_before_any_score(dnc, tmp_path, monkeypat
     data = class_folders(tmp_path / "data", classes=6, images=21)
     bad = data / split_classes(data, (2, 2, 2)).train.names[0]
     bad.write_text("not an image")
-    monkeypatch.delattr("dnc_ext.experiments.meta_training.evaluate_head")
+    monkeypatch.delattr("dnc_ext.experiments.meta_train.evaluate_head")
     assert bad.name in dnc("meta-train", data, "--out", tmp_path / "run", *FLAGS, status=1).err
 
 

@@ -12,7 +12,7 @@ from dnc_ext import check, predict
 from dnc_ext.errors import InputError
 from dnc_ext.inference import advice
 from dnc_ext.inference.checking import Sample, check_features
-from dnc_ext.inference.rates import Answers, class_rates, overall_rates, wilson
+from dnc_ext.inference.intervals import Answers, class_rates, overall_rates, wilson
 from dnc_ext.inference.suggestion import choose
 from tests.inference.clusters import clusters
 

@@ -10,7 +10,7 @@ from sklearn.preprocessing import normalize
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot.episodes import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
-from dnc_ext.inference.classifiers import CLASSIFIERS
+from dnc_ext.inference.episode_classifiers import CLASSIFIERS
 
 
 def centroid(support, labels, query, centre):

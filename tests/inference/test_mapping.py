@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from dnc_ext import load_images, map_scene, predict
-from dnc_ext.data import scene as scenes
+from dnc_ext.data.scenes import scene as scenes
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.models import InputSpec, record_input_spec
 from tests.pictures import noise

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from dnc_ext.cli import app, main
-from dnc_ext.experiments.grid.reading import read_grid
+from dnc_ext.experiments.grid.grid_file import read_grid
 from tests.manual.conftest import kind_of
 from tests.manual.givens import GIVENS
 from tests.manual.pages import PAGES, blocks, spans

@@ -11,7 +11,7 @@ import torch
 from dnc_ext.errors import BuildError, DncWarning
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops import native, status
-from dnc_ext.ops.conv import card, timings, tuning
+from dnc_ext.ops.conv import card, timings, tuner
 from dnc_ext.ops.conv.kernel import ConvShape, Plan
 from dnc_ext.ops.conv.table import COMPOSED, KERNELS, choose, recording_shapes
 from dnc_ext.ops.conv.trial import Trial
@@ -39,10 +39,10 @@ def store(device, shape, batches, **fields):
     return path
 
 
-def tune(device, *sabotage, shapes=(TINY,), seconds=tuning.SHAPE_SECONDS, **options):
+def tune(device, *sabotage, shapes=(TINY,), seconds=tuner.SHAPE_SECONDS, **options):
     trial = [sys.executable, "-m", "tests.simulator.trial", *sabotage]
     with patch.multiple(tuning, TRIAL=trial, SHAPE_SECONDS=seconds):
-        return tuning.tune(shapes, device, **options)
+        return tuner.tune(shapes, device, **options)
 
 
 def test_nothing_unmeasured_runs(hopper, monkeypatch):
@@ -53,7 +53,7 @@ def test_nothing_unmeasured_runs(hopper, monkeypatch):
         layer(torch.randn(2, 64, 4, 4).bfloat16()).sum().backward()
     assert (layer.plan, launched) == (COMPOSED, [])
     assert [(shape.batch, shape.in_channels) for shape in shapes] == [(2, 64)]
-    assert tuning.unmeasured(shapes, hopper) == shapes
+    assert tuner.unmeasured(shapes, hopper) == shapes
 
 
 def test_a_kernel_must_have_won_on_both_sides_of_the_batch(hopper, monkeypatch):
@@ -113,7 +113,7 @@ def test_a_shipped_winner_runs_only_once_it_has_passed_here(hopper, monkeypatch,
     depthwise, large = TINY._replace(groups=8), TINY._replace(groups=8, batch=64)
     store(hopper, depthwise, {64: {"depthwise": (0.5, 0.5)}}).rename(tmp_path / "sm90x3.json")
     assert choose(large, hopper) == COMPOSED
-    assert tuning.promising(tuning.unmeasured([TINY, depthwise], hopper), hopper) == [depthwise]
+    assert tuner.promising(tuner.unmeasured([TINY, depthwise], hopper), hopper) == [depthwise]
     tune(hopper, shapes=[depthwise], again=False)
     assert choose(large, hopper) == Plan("depthwise", "depthwise")
 
@@ -163,7 +163,7 @@ def test_a_wrong_kernel_is_disabled_alone_and_stays_so(hopper):
     (costs,) = known.costs[timings.layer_of(TINY)].values()
     assert list(costs) == ["patch"]
     assert all(0 < cost < math.inf for cost in costs["patch"])
-    assert tuning.unmeasured([TINY], hopper) == []
+    assert tuner.unmeasured([TINY], hopper) == []
 
 
 @pytest.mark.parametrize(

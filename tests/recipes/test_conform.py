@@ -27,7 +27,7 @@ from dnc_ext.recipes.neighbors import recipe as neighbors
 from dnc_ext.recipes.neighbors.anchors import Anchors
 from dnc_ext.recipes.neighbors.collage import collage
 from dnc_ext.recipes.neighbors.describe import describe, enlarged, inner_layers
-from dnc_ext.recipes.source import Source
+from dnc_ext.recipes.source_domain import Source
 from dnc_ext.recipes.unlabeled import bank_of
 from dnc_ext.training.loop import train
 from dnc_ext.training.recipe import Settings

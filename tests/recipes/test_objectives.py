@@ -16,7 +16,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.models import input_spec_of
 from dnc_ext.ops.augment import FACTOR, GREY, SIGMA, augment_reference
 from dnc_ext.recipes import RECIPES, byol, conform, startup
-from dnc_ext.recipes.source import fit_classifier
+from dnc_ext.recipes.source_domain import fit_classifier
 from dnc_ext.training.augmentation import turn_hue
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.student import Student

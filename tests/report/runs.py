@@ -8,10 +8,10 @@ from PIL import Image
 from torch import nn
 
 from dnc_ext import prepare
+from dnc_ext.commands.run import checks
 from dnc_ext.data import ImageSet
 from dnc_ext.data.decode.raster import Raster
-from dnc_ext.data.source import Source
-from dnc_ext.pipelines.running import checks
+from dnc_ext.data.listing.source import Source
 from dnc_ext.report import atoms_of, report_page
 
 # Of a real run, cut to its first layers.

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from dnc_ext import load_images
-from dnc_ext.data import PixelStore, image_set, load_digits, pixel_store, source, split_classes
-from dnc_ext.data.folder import FolderSource
+from dnc_ext.data import PixelStore, image_set, load_digits, pixel_store, split_classes
+from dnc_ext.data.listing import source
+from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.inference import embed, embedding
 from dnc_ext.recipes import byol, meta_train, needs_source

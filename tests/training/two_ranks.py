@@ -19,7 +19,7 @@ from dnc_ext import distributed, progress
 from dnc_ext.adapt import prepare, save_adapter
 from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
-from dnc_ext.experiments.pretraining import run_pretraining
+from dnc_ext.experiments.pretrain import run_pretraining
 from dnc_ext.recipes import RECIPES, byol
 from dnc_ext.settings.research import Pretrain
 from tests.pictures import class_folders

@@ -11,16 +11,16 @@ from torch import nn
 from dnc_ext import models
 from dnc_ext.adapt import load_adapter, merge, save_adapter
 from dnc_ext.adapt.methods import divides
+from dnc_ext.commands.adapt import adapt, check_names
+from dnc_ext.commands.shared.scores import score
+from dnc_ext.commands.shared.stages import timed
 from dnc_ext.data import ImageSet
 from dnc_ext.experiments.grid import paper
 from dnc_ext.experiments.grid.cell import Cell, OnDataset, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Task, Workbench
 from dnc_ext.inference import embed
-from dnc_ext.inference.classifiers import check_classifier
-from dnc_ext.pipelines.adapting import adapt, check_names
-from dnc_ext.pipelines.episodes import score
-from dnc_ext.pipelines.stages import timed
+from dnc_ext.inference.episode_classifiers import check_classifier
 from dnc_ext.recipes import needs_source
 from dnc_ext.settings import COUNT, EPISODES, Adapting, Pretrained, Sized, flag
 from dnc_ext.settings.research import Splitting

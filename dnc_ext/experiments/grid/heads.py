@@ -3,12 +3,12 @@
 from dataclasses import asdict, replace
 from typing import ClassVar
 
+from dnc_ext.data.benchmarks.fine_grained import FINE_GRAINED
 from dnc_ext.data.class_split import is_split
-from dnc_ext.data.fine_grained import FINE_GRAINED
 from dnc_ext.experiments.grid.cell import Cell, OnDataset, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.experiments.meta_training import MetaRun
+from dnc_ext.experiments.meta_train import MetaRun
 from dnc_ext.settings.research import MetaTrain, MetaTraining
 
 # Table 2 of the supplement to TDM's paper, for Conv-4: 1 and 5 shots on each data set in turn.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dnc_ext.data.cells import to_cell
+from dnc_ext.data.labels.cells import to_cell
 
 LATEX = str.maketrans(
     {char: f"\\{char}" for char in "#$%&_{}"}

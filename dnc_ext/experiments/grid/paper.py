@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS
 
 L1 = 1e-6
 # Table 13, for ResNet-18. The paper does not say which error this is.

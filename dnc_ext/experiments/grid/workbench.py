@@ -10,13 +10,13 @@ from torch import nn
 
 from dnc_ext import models
 from dnc_ext.adapt.fingerprint import digest
+from dnc_ext.commands.shared.scores import draw_episodes, split_images
+from dnc_ext.commands.shared.stages import check_size
 from dnc_ext.data import ImageSet, load_images
-from dnc_ext.data.benchmarks import BENCHMARKS
+from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS
 from dnc_ext.devices import choose_device
 from dnc_ext.experiments.grid.store import cell_key
 from dnc_ext.fewshot import Episodes
-from dnc_ext.pipelines.episodes import draw_episodes, split_images
-from dnc_ext.pipelines.stages import check_size
 from dnc_ext.settings.research import Benchmark
 
 

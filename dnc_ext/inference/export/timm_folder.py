@@ -60,7 +60,7 @@ def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, by
             **layers,
         },
     }
-    manifest = {"format": inputs.format, "preprocessing": inputs.as_json()}
+    manifest = {"format": inputs.manifest_format, "preprocessing": inputs.as_json()}
     return {
         "config.json": f"{json.dumps(config, indent=2)}\n".encode(),
         "model.safetensors": archive.encode(

@@ -9,6 +9,7 @@ from dnc_ext import distributed
 from dnc_ext.devices import upload
 from dnc_ext.errors import InputError
 from dnc_ext.inference.embedding import require_finite
+from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.advice import Advice
 from dnc_ext.recipes.neighbors.anchors import BATCH_SHARE, MOST_COLLAGES, Anchors
@@ -24,7 +25,6 @@ from dnc_ext.recipes.neighbors.graph import distinct
 from dnc_ext.recipes.neighbors.guard import STOP_MARGIN, Guard, are_close, sure_pairs
 from dnc_ext.recipes.neighbors.judge import judge
 from dnc_ext.recipes.neighbors.teacher import Teacher, first_teacher, next_teacher, outer
-from dnc_ext.recipes.rates import ScaledRecipe, typical_scale
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student

@@ -1,0 +1,118 @@
+"""`dnc run`: split, adapt, score the source and the adapted model, and save."""
+
+import copy
+import logging
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import Tensor
+
+from dnc_ext import distributed, models
+from dnc_ext.adapt import save_adapter
+from dnc_ext.commands.adapt import adapt_as_asked, check_names
+from dnc_ext.commands.shared.outputs import Outputs, write_result
+from dnc_ext.commands.shared.planning import with_preset
+from dnc_ext.commands.shared.scores import (
+    compared,
+    described,
+    fitting_episodes,
+    score,
+    split_images,
+)
+from dnc_ext.commands.shared.stages import joined, timed
+from dnc_ext.data import ImageSet, load_digits, load_images
+from dnc_ext.errors import InputError, in_context
+from dnc_ext.files import write_atomically
+from dnc_ext.inference import embed
+from dnc_ext.inference.checking import Sample, check_features, relatives
+from dnc_ext.inference.episode_classifiers import check_classifier
+from dnc_ext.report import report_page
+from dnc_ext.settings import Bands, Grouped, Published, Tolerant
+from dnc_ext.settings.research import Run
+
+# A digit that is cut in half, or mirrored, is another.
+FOR_DIGITS: dict[str, Any] = {"size": 32, "flip": False, "min_crop": 0.8}
+CHECKED_IMAGES, CHECKED_CLASSES = 1000, 200  # the most, in the check of all classes at once
+
+log = logging.getLogger(__name__)
+
+
+def run_job(job: Run) -> dict[str, Any] | None:
+    """Does the job, writes its files, and returns the content of result.json.
+
+    Training comes before both scores, so that a run that resumes it repeats nothing long. Under
+    torchrun all ranks train. Rank 0 alone then scores and writes; the others return None.
+    """
+    outputs = Outputs(job)
+    check_classifier(job.classifier)
+    check_names(job, job.algorithm)
+    with joined(job.device) as device:
+        if job.data:
+            images = load_images(job.data, **job.given(Grouped, Published, Bands, Tolerant))
+        else:
+            images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
+        unlabeled, labeled = split_images(images, job.unlabeled)
+        labeled.require_labels()
+        aside = f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
+        with in_context(aside, "; for smaller episodes, use dnc adapt and then dnc eval"):
+            episodes = fitting_episodes(labeled)
+        job = with_preset(job, unlabeled, device)
+        source = models.load_backbone(job.model, job.weights)
+        model = copy.deepcopy(source).to(device)
+        result, source_atoms = adapt_as_asked(job, model, unlabeled, needed_later=labeled)
+        if not distributed.leads():
+            return None
+
+    log.info(f"Scoring both models on {len(labeled):,} images of {len(labeled.classes)} classes")
+    with timed(result["seconds"], "evaluate"):
+        size, labeled = result["settings"]["size"], labeled.read_as(models.input_spec_of(model))
+        before, after = (embed(each, labeled, size=size) for each in (source.to(device), model))
+        scores = [score(features, episodes, job.classifier) for features in (before, after)]
+        result["check"] = checks(labeled, source=before, adapted=after)
+    result |= compared(source=scores[0], adapted=scores[1])
+    result["worse"] = worse(result["gain"])
+    result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
+    result["skipped"] += images.skipped
+    result["evaluation"] = {"classifier": job.classifier} | described(episodes)
+    adapter_file, result_file, report_file = job.files
+    with outputs.writing():
+        save_adapter(model, adapter_file)
+        write_result(result_file, result)
+        features = {"source_features": before, "adapted_features": after}
+        page = report_page(result, model, labeled, source_atoms=source_atoms, **features)
+        write_atomically(report_file, page.encode())
+    return result
+
+
+def worse(gains: dict[str, dict[str, float]]) -> str | None:
+    """A sentence, if the adapter lost on average, or clearly at any number of shots."""
+    clear = any(gain["mean"] < -gain["ci95_images"] for gain in gains.values())
+    if not clear and sum(gain["mean"] for gain in gains.values()) >= 0:
+        return None
+    changes = " and ".join(f"{gain['mean']:+.2f} points {name}" for name, gain in gains.items())
+    if clear:
+        return f"The adapter is worse than the source model: {changes}. Use the model without it."
+    return (
+        f"The adapter scored worse than the source model, though within the intervals: {changes}. "
+        "Nothing here speaks for using it."
+    )
+
+
+def checks(images: ImageSet, **features: Tensor) -> dict[str, Any] | None:
+    """What `dnc check` says of each model, on a fixed random choice of the images."""
+    if len(images.classes) > CHECKED_CLASSES:
+        return None
+    few = images.at_most(CHECKED_IMAGES // len(images.classes))
+    positions = {name: position for position, name in enumerate(images.names)}
+    rows = [positions[name] for name in few.names]
+    chosen = {model: each[rows].cpu() for model, each in features.items()}
+    units, duplicates = relatives([few], next(iter(chosen.values())))  # the same for each model
+    try:
+        found = {
+            model: check_features(Sample.of(few, each, units), random=True)
+            for model, each in chosen.items()
+        }
+    except InputError as error:  # features that have collapsed are all copies of one
+        log.info(f"note: the classes cannot be checked: {error}")
+        return None
+    return {model: asdict(replace(each, duplicates=duplicates)) for model, each in found.items()}

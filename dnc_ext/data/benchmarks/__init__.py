@@ -1,0 +1,1 @@
+"""The research data sets, as their publishers ship them."""

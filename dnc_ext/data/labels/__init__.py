@@ -1,0 +1,1 @@
+"""Which image has which class, from folders and from tables."""

@@ -1,0 +1,226 @@
+"""The rows of a user's label table, in CSV or .xlsx. docs/images.md has the rules."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import islice, product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnc_ext.data.labels.cells import from_cell
+from dnc_ext.data.labels.class_names import composed
+from dnc_ext.errors import InputError, failing_as, listed, warn
+
+# Each column's titles, in lower case and without what is not a letter. One of a later group counts
+# only where there is none of an earlier one: beside "filename", "id" is a row's number.
+TITLES = {
+    "file": [
+        "file",
+        "filename filepath path image imagename imagepath imageid",
+        "img imgname imgpath imgid imagefile imagefilename imageindex fname files images photo",
+        "id",
+    ],
+    "class": ["class", "classname label category", "labels classes labelname target", "choice"],
+}
+PREDICTED = ["file", "class", "confidence"]
+DELIMITERS = ",;\t|"
+HEADER_LINES = 20  # a title or notes may come first
+MAX_BYTES = 256 * 2**20
+UNSEEN = "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060"  # which copying from a page brings along
+ONE_HOT = "_classes.csv"  # Roboflow's: after the file, a column of 0 and 1 for each class
+ZIP = b"PK\3\4"
+
+Given = dict[str, str | None]  # the columns to look for, and the title of each if it is unusual
+Lines = Iterable[tuple[int, list[str]]]  # the number and the cells of each
+
+
+class Row(NamedTuple):
+    table: Path
+    line: int
+    file: str
+    label: str
+    group: str = ""
+
+    @property
+    def where(self) -> str:
+        return f"line {self.line} of {self.table}"
+
+
+class Table(NamedTuple):
+    titles: list[str]
+    columns: set[str]  # which it has of file, class and group
+    rows: list[Row]  # those with a class or a group
+
+
+def read_table(table: Path, given: Given) -> Table:
+    """It must have the file's column, and the class's or the group's."""
+    with failing_as(f"cannot read {table}", OSError), table.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    _check_size(len(content), table)
+    if content.startswith(ZIP):
+        return _from_workbook(content, table, given)
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{table} is not UTF-8 text; save it as CSV UTF-8 or .xlsx") from error
+    first = list(_first_lines(text))
+    for number, delimiter, cells in first:
+        if _is_header(cells, table, given):
+            return _table(table, cells, _lines(text, table, delimiter, number, len(cells)), given)
+    raise _no_header(table, [cells for *_, cells in first], given)
+
+
+def _table(table: Path, header: list[str], lines: Lines, given: Given) -> Table:
+    titles, rows = _titles(header), []
+    if titles[:3] == PREDICTED:
+        warn(f"{table} looks like dnc predict's own guesses; as labels, they flatter every score")
+    one_hot = _is_one_hot(table, given)
+    positions = _positions(titles, table, _without_class(given) if one_hot else given)
+    flags = [i for i, title in enumerate(header) if title.strip() and i not in positions.values()]
+    for line, row in lines:
+        cells = [cell.strip().strip(UNSEEN).strip() for cell in row] + [""] * len(header)
+        own = {column: from_cell(cells[position]) for column, position in positions.items()}
+        label, group = own.get("class", ""), own.get("group", "")
+        if _titles(row) == titles:  # joined tables repeat the header
+            continue
+        if one_hot and any(cells):
+            if not {cells[i] for i in flags} <= {"0", "1"}:
+                raise InputError(f"line {line} of {table} must have 0 or 1 for each class")
+            label = "|".join(header[i].strip() for i in flags if cells[i] == "1")
+        if "\n" in label:
+            raise InputError(
+                f"line {line} of {table} has a line break in its class; an image has one class"
+            )
+        if label or group:
+            rows.append(
+                Row(table, line, own["file"], *(" ".join(t.split()) for t in (label, group)))
+            )
+    return Table(header, {*positions, *(["class"] if one_hot else [])}, rows)
+
+
+def _first_lines(text: str) -> Iterator[tuple[int, str, list[str]]]:
+    """Each line that may be the header, split by each delimiter."""
+    lines = enumerate(islice(io.StringIO(text, newline=""), HEADER_LINES), 1)
+    for (number, line), delimiter in product(lines, DELIMITERS):
+        with suppress(csv.Error):  # longer than any header
+            reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            yield number, delimiter, next(reader, [])
+
+
+def _lines(text: str, table: Path, delimiter: str, skipped: int, width: int) -> Lines:
+    reader = csv.reader(
+        islice(io.StringIO(text, newline=""), skipped, None),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = skipped + 1  # where the next row starts
+    try:
+        for row in reader:
+            if any(cell.strip().strip(UNSEEN) for cell in row[width:]):
+                raise InputError(
+                    f"line {line} of {table} has more cells than the header; an image has one "
+                    f"class, and a name with {delimiter!r} in it needs quotes around it"
+                )
+            yield line, row
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"cannot read line {line} of {table}: {error}") from error
+
+
+def _from_workbook(content: bytes, table: Path, given: Given) -> Table:
+    """From the one visible sheet that has the header."""
+    import openpyxl  # slow to import
+
+    found, seen = dict[str, Table](), list[list[str]]()
+    # A damaged workbook raises the errors of zip, of XML, or of whatever it lacks.
+    with failing_as(f"cannot read {table} as .xlsx", Exception, remedy="save it as CSV UTF-8"):
+        file = io.BytesIO(content)
+        _check_size(sum(part.file_size for part in zipfile.ZipFile(file).infolist()), table)
+        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                sheet.reset_dimensions()  # some programs record too few rows
+                lines = enumerate((list(map(_shown, row)) for row in sheet.iter_rows()), 1)
+                for _, cells in islice(lines, HEADER_LINES):
+                    seen.append(cells)
+                    if _is_header(cells, table, given):
+                        found[sheet.title] = _table(table, cells, lines, given)
+                        break
+    if not found:
+        raise _no_header(table, seen, given)
+    if len(filled := [name for name in found if found[name].rows]) > 1:
+        raise InputError(f"{table} has labels in the sheets {listed(filled)}; keep one in a file")
+    return found[(filled or list(found))[0]]
+
+
+def _shown(cell: Any) -> str:
+    """As the spreadsheet shows it: a whole number has no point, and may have zeros before it."""
+    if type(cell.value) in (int, float) and cell.value % 1 == 0:
+        digits = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
+        return str(int(cell.value)).zfill(digits)
+    return "" if cell.value is None else str(cell.value)
+
+
+def _check_size(size: int, table: Path) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{table} is past the limit of {MAX_BYTES // 2**20} MiB")
+
+
+def _is_one_hot(table: Path, given: Given) -> bool:
+    return table.name == ONE_HOT and not given["class"]
+
+
+def _without_class(given: Given) -> Given:
+    return {name: title for name, title in given.items() if name != "class"}
+
+
+def _is_header(cells: list[str], table: Path, given: Given) -> bool:
+    found = _found(_titles(cells), given)
+    return "file" in found and len(cells if _is_one_hot(table, given) else found) > 1
+
+
+def _no_header(table: Path, lines: list[list[str]], given: Given) -> InputError:
+    titled = ([cell.strip() for cell in cells if cell.strip()] for cells in lines)
+    likeliest = max(
+        titled, key=lambda own: (len(own), len(_found(_titles(own), given))), default=[]
+    )
+    file, *others = (f"'{title or name}'" for name, title in given.items())
+    return InputError(
+        f"{table} needs a header row with the columns {file} and {' or '.join(others)}, but its "
+        f"titles are {quoted(likeliest)}; --file-column and --class-column name others"
+    )
+
+
+def quoted(titles: list[str]) -> str:
+    return listed([f"'{title.strip()[:40]}'" for title in titles if title.strip()] or ["none"], 30)
+
+
+def _titles(row: Iterable[str]) -> list[str]:
+    return [re.sub(r"[\W_]", "", composed(cell)).lower() for cell in row]
+
+
+def _found(header: list[str], given: Given) -> dict[str, list[int]]:
+    """Where each column could be, of those that the header has."""
+    found = {}
+    for name, title in given.items():
+        groups = [group.split() for group in TITLES[name]] if title is None else [_titles([title])]
+        matches = ([i for i, own in enumerate(header) if own in group] for group in groups)
+        if positions := next(filter(None, matches), None):
+            found[name] = positions
+    return found
+
+
+def _positions(header: list[str], table: Path, given: Given) -> dict[str, int]:
+    names: dict[int, str] = {}
+    for name, (first, *others) in _found(header, given).items():
+        if others:
+            raise InputError(
+                f"columns {first + 1} and {others[0] + 1} of {table} could both be the {name}; "
+                f"give the right one a title of its own, and name it with --{name}-column"
+            )
+        if (other := names.setdefault(first, name)) != name:
+            raise InputError(f"one column of {table} cannot be both the {other} and the {name}")
+    return {name: position for position, name in names.items()}

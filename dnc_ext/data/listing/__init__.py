@@ -1,0 +1,1 @@
+"""Which images a set has, and where each comes from."""

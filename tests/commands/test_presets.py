@@ -1,0 +1,64 @@
+"""`--preset`, and the flags that advise the default recipe."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from dnc_ext.commands.shared.planning import with_preset
+from dnc_ext.data import as_image_set
+from dnc_ext.settings import DEFAULT_MODEL
+from dnc_ext.settings.everyday import Adapt
+from tests.commands.test_adapt import adapt, out, tree  # noqa: F401
+
+DINO = "vit_small_patch14_dinov2"
+
+
+@pytest.mark.parametrize(
+    ("given", "side", "device", "expected"),
+    [
+        ({}, 64, "cpu", {"model": DEFAULT_MODEL, "size": None, "max_images": None}),
+        ({"preset": "quick"}, 500, "cpu", {"model": DEFAULT_MODEL, "size": 64, "teacher": None}),
+        ({"preset": "balanced"}, 28, "cpu", {"size": 64}),
+        ({"preset": "balanced"}, 100, "cpu", {"size": 96}),
+        ({"preset": "balanced"}, 500, "cuda", {"size": 224}),
+        ({"preset": "best"}, 64, "cpu", {"size": 128, "teacher": DINO, "teacher_size": 126}),
+        ({"preset": "best", "size": 32}, 128, "cpu", {"size": 32, "teacher_size": 224}),
+        ({"preset": "best"}, 500, "cuda", {"size": 224, "steps": None}),
+        ({"preset": "best", "max_images": 6}, 64, "cpu", {"max_images": 6, "steps": None}),
+        ({"preset": "best", "model": DEFAULT_MODEL}, 64, "cpu", {"model": DEFAULT_MODEL}),
+        ({"preset": "best", "weights": "mine.pt"}, 64, "cpu", {"model": DEFAULT_MODEL}),
+        ({"preset": "best", "teacher": "none"}, 64, "cpu", {"teacher": None, "teacher_size": None}),
+        ({"preset": "best", "teacher": "f.npz"}, 64, "cpu", {"teacher_size": None}),
+        ({"preset": "best", "recipe": "byol"}, 64, "cpu", {"teacher": None, "max_images": None}),
+    ],
+)
+def test_a_preset_follows_the_images_and_the_device_and_yields_to_flags(
+    tmp_path, given, side, device, expected
+):
+    images = as_image_set(torch.utils.data.TensorDataset(torch.zeros(2, 3, side, 2 * side)))
+    job = Adapt(data=tmp_path, out=tmp_path / "a.safetensors", **given)
+    job = with_preset(job, images, torch.device(device))
+    assert asdict(job).items() >= expected.items()
+
+
+def test_a_preset_says_what_it_picked_and_how_long_that_takes(adapt, weights):  # noqa: F811
+    status, _, log = adapt("--preset", "best", "--teacher", weights, "--teacher-size", 24)
+    flags = f"--model {weights} --size 16 --teacher {weights} --teacher-size 24"
+    assert (status, log[0]) == (0, f"The preset best takes {flags}; up to 2 steps, in about 1 min")
+
+
+def test_embedded_features_a_support_and_a_survey(adapt, dnc, tree, weights, support, tmp_path):  # noqa: F811
+    features = tmp_path / "features.npz"
+    assert dnc("embed", tree, "--model", weights, "--size", 16, "--out", features).status == 0
+    (tree / "new.png").write_text("damaged")
+    assert "no features for new.png" in adapt("--teacher", features).refusal
+    (tree / "new.png").rename(tree / "0.png")
+    flags = "--teacher", features, "--support", support, "--max-images", 6
+    assert "0.png" in adapt(*flags).refusal
+    _, printed, log = adapt(*flags, "--skip-bad", "--json")
+    assert any("a well-spread 6 of 9" in line for line in log)
+    result = json.loads(printed)
+    assert (result["training"]["images"], len(result["skipped"])) == (6, 1)
+    assert "separation" in result["training"]["findings"]
