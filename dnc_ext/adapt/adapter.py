@@ -25,7 +25,7 @@ def save_adapter(model: nn.Module, path: StrPath) -> None:
     """Writes all that differs from the source model to one safetensors file, atomically.
 
     That is every buffer, every parameter that trains or has changed since `prepare` or `divide`,
-    and a small linear head. Coefficients are left out when they can be rebuilt from the source.
+    a small linear head, and any read-out. Coefficients are left out if the source gives them.
 
     Raises:
         InputError: The model is not prepared, is already merged, or holds NaN.
@@ -84,6 +84,7 @@ def adapter_of(model: nn.Module) -> Adapter:
         tensors=tensors,
         source_atoms={name: form.atoms for name, form in closed_forms.items()},
         labeled=origin.labeled,
+        read_out=models.read_out_of(model),
     )
 
 
@@ -106,7 +107,12 @@ def load_adapter(model: Model, path: StrPath, *, algorithm: str = "auto") -> Mod
     """
     adapter, source = read_adapter(path), unwrapped(model)
     origin = Origin(adapter.info.method, source_fingerprint(source))
-    layers, state = rebuild_layers(source, adapter, origin, path, algorithm)
+    undo = models.backbone_of(source).take_size(adapter.info.preprocessing.size)
+    try:
+        layers, state = rebuild_layers(source, adapter, origin, path, algorithm)
+    except BaseException:
+        undo()
+        raise
 
     # Nothing can fail from here on.
     with torch.no_grad():
@@ -116,7 +122,7 @@ def load_adapter(model: Model, path: StrPath, *, algorithm: str = "auto") -> Mod
     trainable = {state[name] for name in adapter.trainable}
     for parameter in source.parameters():
         parameter.requires_grad_(parameter in trainable)
-    note(source, origin=origin, input_spec=adapter.info.preprocessing)
+    note(source, origin=origin, input_spec=adapter.info.preprocessing, read_out=adapter.read_out)
     return model
 
 
@@ -125,9 +131,10 @@ def rebuild_layers(
 ) -> tuple[dict[str, nn.Module], dict[str, Tensor]]:
     """The adapter's layers by name, and the tensors that the model would have with them.
 
-    Checks that the adapter fits, and fills in `origin`. The model does not change.
+    Checks that the adapter fits, and fills in `origin`. The model does not change, and must take
+    the adapter's size already.
     """
-    _check_source(adapter, origin.fingerprint, _head(model).keys() & adapter.tensors, path)
+    _check_source(model, adapter, origin.fingerprint, path)
 
     modules, origin.labeled = dict(model.named_modules()), adapter.labeled
     layers: dict[str, nn.Module] = {}
@@ -173,9 +180,7 @@ def is_source_of(model: nn.Module, path: StrPath) -> bool:
     """Whether the adapter at `path` was made from this model's weights."""
     adapter = read_adapter(path)
     try:
-        _check_source(
-            adapter, source_fingerprint(model), _head(model).keys() & adapter.tensors, path
-        )
+        _check_source(model, adapter, source_fingerprint(model), path)
     except InputError:
         return False
     return True
@@ -221,8 +226,9 @@ def _head(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _check_source(
-    adapter: Adapter, fingerprint: dict[str, str], exempt: set[str], path: StrPath
+    model: nn.Module, adapter: Adapter, fingerprint: dict[str, str], path: StrPath
 ) -> None:
+    exempt = _head(model).keys() & adapter.tensors | {*models.backbone_of(model).position_names()}
     wanted = adapter.fingerprint.items()
     wrong = [
         name for name, value in wanted if fingerprint.get(name) != value and name not in exempt

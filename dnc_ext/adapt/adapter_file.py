@@ -6,9 +6,9 @@ from torch import Tensor
 
 from dnc_ext import archive
 from dnc_ext.files import StrPath
-from dnc_ext.models import InputSpec
+from dnc_ext.models import InputSpec, ReadOut
 
-FORMAT = 3
+FORMAT = 3  # the first with a read-out
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,12 @@ class Adapter:
     tensors: dict[str, Tensor]  # by their names in the adapted model
     source_atoms: dict[str, Tensor]  # (m, kh·kw), by layer
     labeled: tuple[str, ...] = ()
+    read_out: ReadOut | None = None
 
     def as_part(self) -> archive.Part:
         spec = self.info.preprocessing
         manifest = {
-            "format": spec.manifest_format,
+            "format": FORMAT if self.read_out else spec.manifest_format,
             **vars(self.info),
             "preprocessing": spec.as_json() | {"scale": spec.scale, "units": spec.units},
             "fingerprint": self.fingerprint,
@@ -51,6 +52,7 @@ class Adapter:
             **({"labeled": self.labeled} if self.labeled else {}),
         }
         sections = {"model": self.tensors, "source_atoms": self.source_atoms}
+        sections["read_out"] = self.read_out.tensors() if self.read_out else {}
         tensors = {f"{s}/{name}": t for s, named in sections.items() for name, t in named.items()}
         return archive.Part("adapter", manifest, tensors)
 
@@ -64,6 +66,7 @@ def read_adapter(path: StrPath) -> Adapter:
             name: LayerEntry(str(e["kind"]), (l1 := e.get("l1")) and float(l1), e.get("rank"))
             for name, e in manifest["layers"].items()
         }
+        read_out = part.section("read_out/")
         return Adapter(
             info=AdapterInfo(manifest["model"], manifest["method"], spec),
             fingerprint=dict(manifest["fingerprint"]),
@@ -72,6 +75,7 @@ def read_adapter(path: StrPath) -> Adapter:
             tensors=part.section("model/"),
             source_atoms=part.section("source_atoms/"),
             labeled=tuple(map(str, manifest.get("labeled", ()))),
+            read_out=ReadOut.from_tensors(read_out) if read_out else None,
         )
 
 

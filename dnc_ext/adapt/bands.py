@@ -13,7 +13,7 @@ from dnc_ext.adapt.division import stem_of
 from dnc_ext.adapt.surgery import replace_modules
 from dnc_ext.errors import InputError
 from dnc_ext.layers import UpdatedLayer
-from dnc_ext.models import InputSpec, info_of, input_spec_of
+from dnc_ext.models import InputSpec, backbone_of, info_of, input_spec_of
 from dnc_ext.models.info import note
 
 
@@ -41,6 +41,17 @@ def widened(stem: nn.Module | None, spec: InputSpec) -> nn.Conv2d:
 @contextmanager
 def taking(model: nn.Module, spec: InputSpec) -> Iterator[None]:
     """Around a training: makes the model take `spec`. It is undone if the training is."""
+    undo = backbone_of(model).take_size(spec.size)
+    try:
+        with _taking_bands(model, spec):
+            yield
+    except BaseException:
+        undo()
+        raise
+
+
+@contextmanager
+def _taking_bands(model: nn.Module, spec: InputSpec) -> Iterator[None]:
     if spec.channels == input_spec_of(model).channels:
         yield
         return

@@ -1,6 +1,6 @@
 """Several adapters on one source model, of which one is in use at a time."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -14,7 +14,8 @@ from dnc_ext.adapt.fingerprint import source_fingerprint
 from dnc_ext.adapt.surgery import Model, replace_modules
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
-from dnc_ext.models import InputSpec
+from dnc_ext.models import InputSpec, ReadOut
+from dnc_ext.models.backbone import nothing_to_undo
 from dnc_ext.models.info import ClosedForm, Origin, note, origin_of, unwrapped
 
 Layout = tuple[tuple[str, torch.Size], ...]
@@ -27,6 +28,7 @@ class _Variant:
 
     input_spec: InputSpec
     trainable: frozenset[str]
+    read_out: ReadOut | None
     origin: Origin | None = None
     layers: dict[str, nn.Module] = field(default_factory=dict)  # in place of the source's
     # One block for each dtype: a hundred small tensors would take half as much memory again.
@@ -67,7 +69,7 @@ class Adapters(Generic[Model]):
         adapted = {name: loader.load(path) for name, path in paths.items()}
         state = named_tensors(self._model)
         trainable = frozenset(name for name, tensor in state.items() if tensor.requires_grad)
-        source = _Variant(models.input_spec_of(model), trainable)
+        source = _Variant(models.input_spec_of(model), trainable, models.read_out_of(model))
         self._variants: dict[str | None, _Variant] = {None: source} | adapted
         self._source_layers = {
             name: self._model.get_submodule(name)
@@ -82,6 +84,7 @@ class Adapters(Generic[Model]):
         }
         self._active: str | None = None
         self._displaced: dict[str, Tensor] = {}  # the source's values under the active adapter's
+        self._undo_size: Callable[[], None] = nothing_to_undo
 
     @property
     def active(self) -> str | None:
@@ -118,7 +121,11 @@ class Adapters(Generic[Model]):
             for key, value in self._displaced.items():
                 state[key].copy_(value)
             replace_modules(model, replacements)
-            self._active, self._displaced = name, {}
+        self._active, self._displaced = name, {}
+        self._undo_size()
+        size = None if name is None else new.input_spec.size
+        self._undo_size = models.backbone_of(model).take_size(size) if size else nothing_to_undo
+        with torch.inference_mode():
             state = self._state()
             for key, value in new.tensors(models.device_of(model)):
                 if key in self._source_slots:
@@ -126,7 +133,7 @@ class Adapters(Generic[Model]):
                 state[key].copy_(value)
             for key, tensor in state.items():
                 tensor.requires_grad_(key in new.trainable)
-        note(model, origin=new.origin, input_spec=new.input_spec)
+        note(model, origin=new.origin, input_spec=new.input_spec, read_out=new.read_out)
         return self._given
 
     def _state(self) -> dict[str, Tensor]:
@@ -179,7 +186,8 @@ class _Loader:
     def load(self, path: StrPath) -> _Variant:
         adapter = read_adapter(path)
         origin = Origin(adapter.info.method, self.fingerprint)
-        layers, state = rebuild_layers(self.model, adapter, origin, path, self.algorithm)
+        with models.backbone_of(self.model).at_size(adapter.info.preprocessing.size):
+            layers, state = rebuild_layers(self.model, adapter, origin, path, self.algorithm)
         for name, entry in adapter.layers.items():
             if form := origin.layers.get(name):
                 own = state[f"{name}.coefficients"]
@@ -199,6 +207,7 @@ class _Loader:
         return _Variant(
             adapter.info.preprocessing,
             self.shared.setdefault(trainable, trainable),
+            adapter.read_out,
             origin,
             layers,
             list(self._blocks(adapter.tensors)),

@@ -14,9 +14,10 @@ from dnc_ext.errors import InputError
 from dnc_ext.fewshot.episodes import Episodes, sample_episodes, usable_classes
 from dnc_ext.fewshot.heads import Head
 from dnc_ext.fewshot.score import Score
-from dnc_ext.inference.embedding import embed, embed_maps, require_finite
+from dnc_ext.inference.embedding import embed, embed_maps
 from dnc_ext.inference.episode_classifiers import CLASSIFIERS, check_classifier
 from dnc_ext.inference.exposure import without_trained
+from dnc_ext.inference.feature_rows import require_finite
 from dnc_ext.models import evaluating
 from dnc_ext.progress import Progress, progress_bar
 

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from dnc_ext.adapt.fingerprint import digest
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.models import InputSpec, device_of, unwrapped
+from dnc_ext.models import InputSpec, ReadOut, device_of, unwrapped
 from dnc_ext.models.info import ATTRIBUTE
+from dnc_ext.models.resizing import FIRST
 from dnc_ext.ops.build import sources, targets
 from dnc_ext.ops.private_torch import forward_hooks
 
@@ -27,16 +28,18 @@ LIBRARIES = (
     *("timm", "torch", "torchvision", "transformers"),
 )
 DEPTH = 5  # to which an attribute's parts are followed, since they may form a circle
-NOT_SETTINGS = {*vars(nn.Module()), ATTRIBUTE}  # torch's bookkeeping, the mode, and our notes
+NOT_SETTINGS = {*vars(nn.Module()), ATTRIBUTE, FIRST}  # torch's bookkeeping, and our notes
 
 
-def model_digest(model: nn.Module, spec: InputSpec, precision: str) -> str:
+def model_digest(
+    model: nn.Module, spec: InputSpec, precision: str, read_out: ReadOut | None = None
+) -> str:
     model = unwrapped(model)
     tensors = *model.named_parameters(), *model.named_buffers()
     facts = [
         [(name, _module_facts(module)) for name, module in model.named_modules()],
         [(name, tensor.dtype, digest(tensor)) for name, tensor in tensors],
-        _described(vars(spec)),
+        _described([vars(spec), read_out and read_out.tensors()]),
         (precision, device_of(model).type, targets.cpu_isa(), sources.source_digest()),
         (_code_digest(), [_version(name) for name in LIBRARIES]),
     ]

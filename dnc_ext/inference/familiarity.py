@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dnc_ext.inference.embedding import ROWS
+from dnc_ext.inference.feature_rows import ROWS
 from dnc_ext.inference.folds import cells_of, units_per_class
 
 LIMIT = 0.5  # the score past which an image resembles no labeled one

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dnc_ext import models
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.decode.band_options import Numbers, Reading
 from dnc_ext.data.decode.remarks import Remarks
@@ -22,11 +21,11 @@ from dnc_ext.data.scenes.scene import Axis, Scene, Tiles, open_scene
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.cover import Cover
-from dnc_ext.inference.embedded import Embedded, describer
-from dnc_ext.inference.embedding import batch_size_for, join_features, run_batches
+from dnc_ext.inference.embedded import Embedded
+from dnc_ext.inference.encoder import Encoded, Encoder
 from dnc_ext.inference.familiarity import LIMIT
+from dnc_ext.inference.feature_rows import join_each
 from dnc_ext.inference.prediction import learn, support_classes
-from dnc_ext.models.calling import dtype_of
 from dnc_ext.progress import Progress, progress_bar
 
 MAX_TILES = 50_000_000
@@ -37,7 +36,7 @@ LEAST_SIDE = 4  # of a tile, in pixels
 INSPECTED = 32  # of the support's files
 
 Sides = tuple[int, int]  # a width and a height, in pixels
-Describer = Callable[[Tensor], Tensor]
+Encode = Callable[[Tensor], Encoded]
 
 log = logging.getLogger(__name__)
 
@@ -90,15 +89,19 @@ def map_scene(
         support, image = alike(model, support, as_image(scene, bands))
         spec = image.input_spec(model, size)
         scene.read(0, spec)  # refuses other bands before the long work
-        on_support = on_scene = run = describer(model, precision)
+        encoder = Encoder(model, spec, precision)
+        on_support: Encode = encoder.encoded
+        on_scene = run = on_support
         if sides == fitting:
             on_support = _blurred(run, support.tile, sides, spec.size)
             on_scene = _blurred(run, sides, support.tile, spec.size)
-        known = _embedded(model, on_support, support, size, progress)
+        known = _embedded(
+            encoder.taking(support.input_spec(model, size)), on_support, support, progress
+        )
         classifier, unfamiliarity = learn(known, progress), known.unfamiliarity(own)
         labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
         confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
-        with closing(_windows(model, on_scene, scene, down, across, spec, progress)) as windows:
+        with closing(_windows(encoder, on_scene, scene, down, across, progress)) as windows:
             for cells, features, structure in windows:
                 confidences[cells], labels[cells] = classifier.best(features)
                 strange[cells] = unfamiliarity(features, structure) > LIMIT
@@ -118,33 +121,25 @@ def as_image(scene: Scene, bands: Numbers) -> ImageSet:
     return ImageSet(scene, reading=Reading.parsed(bands, None, None, None))
 
 
-@torch.no_grad()
 def _windows(
-    model: nn.Module,
-    run: Describer,
-    scene: Scene,
-    down: Axis,
-    across: Axis,
-    spec: models.InputSpec,
-    progress: Progress,
+    encoder: Encoder, run: Encode, scene: Scene, down: Axis, across: Axis, progress: Progress
 ) -> Generator[tuple[tuple[np.ndarray, ...], Tensor, Tensor], None, None]:
     """For each window with data: its tiles' rows and columns, features and `structure_of`."""
-    remarks = Remarks(spec)
-    device, total = models.device_of(model), len(down.starts) * len(across.starts)
+    remarks, total = Remarks(spec := encoder.spec), len(down.starts) * len(across.starts)
 
     def batches(tiles: Tiles) -> Iterator[Tensor]:
         images = chain.from_iterable(tiles.blocks(range(len(tiles.cells)), spec, remarks.note))
-        while batch := list(islice(images, batch_size_for(spec, device))):
-            x = spec.normalize(torch.from_numpy(np.stack(batch)).to(device)).to(dtype_of(model))
-            yield run(x).cpu()
+        while batch := list(islice(images, encoder.batch_size)):
+            yield torch.from_numpy(np.stack(batch))
             advance(len(batch))
 
-    with models.evaluating(model), progress_bar("Mapping", total, progress) as advance:
+    with encoder.running(), progress_bar("Mapping", total, progress) as advance:
         for tiles in scene.tiles(down, across):
             advance(tiles.blank)
             if tiles.cells:
-                rows = join_features(batches(tiles), len(tiles.cells))
-                yield tuple(np.transpose(tiles.cells)), rows[:, :-1], rows[:, -1]
+                with closing(encoder.run(batches(tiles), run)) as encoded:
+                    features, structure = join_each(encoded, len(tiles.cells))
+                yield tuple(np.transpose(tiles.cells)), features, structure
     remarks.warn(total)
 
 
@@ -214,7 +209,7 @@ def _tile(given: int | None, fitting: Sides | None, labeled: Sides) -> Sides:
     return fitting
 
 
-def _blurred(run: Describer, own: Sides, other: Sides, size: int) -> Describer:
+def _blurred(run: Encode, own: Sides, other: Sides, size: int) -> Encode:
     """`run` for images of `own` pixels, with no more detail than those of `other` pixels have.
     Or else the classifier would learn, or meet, textures that only one side can show.
     """
@@ -222,18 +217,13 @@ def _blurred(run: Describer, own: Sides, other: Sides, size: int) -> Describer:
     if (width, height) == (min(size, own[0]), min(size, own[1])):
         return run
 
-    def blurring(x: Tensor) -> Tensor:
+    def blurring(x: Tensor) -> Encoded:
         coarse = F.adaptive_avg_pool2d(x, (height, width))
         return run(F.interpolate(coarse, size, mode="bilinear"))
 
     return blurring
 
 
-@torch.no_grad()
-def _embedded(
-    model: nn.Module, run: Describer, support: ImageSet, size: int | None, progress: Progress
-) -> Embedded:
-    spec = support.input_spec(model, size)
-    with closing(run_batches(model, run, support, spec, None, progress)) as batches:
-        rows = join_features((batch.cpu() for batch in batches), len(support))
-    return Embedded(support, rows[:, :-1], rows[:, -1])
+def _embedded(encoder: Encoder, run: Encode, support: ImageSet, progress: Progress) -> Embedded:
+    with closing(encoder.over(support, run, progress)) as batches:
+        return Embedded(support, *join_each(batches, len(support)))

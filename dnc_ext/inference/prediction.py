@@ -12,9 +12,9 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.errors import InputError, in_context, listed, warn
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedded import Embedded, embed_sets
-from dnc_ext.inference.embedding import ROWS
 from dnc_ext.inference.episode_classifiers import logistic_weights
 from dnc_ext.inference.familiarity import LIMIT, fit_unfamiliarity, is_featureless
+from dnc_ext.inference.feature_rows import ROWS
 from dnc_ext.inference.folds import are_single, cells_of, deal, units_per_class
 from dnc_ext.inference.near_copies import units_in
 from dnc_ext.progress import Progress, progress_bar

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dnc_ext.inference.embedding import ROWS
+from dnc_ext.inference.feature_rows import ROWS
 
 SAME = 1e-4  # a relative distance: more than a batch's rounding, less than any visible change
 

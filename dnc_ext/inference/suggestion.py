@@ -15,7 +15,7 @@ from dnc_ext.data import Images, as_image_set
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedded import Embedded, embed_sets
-from dnc_ext.inference.embedding import ROWS
+from dnc_ext.inference.feature_rows import ROWS
 from dnc_ext.inference.prediction import Classifier, fit_calibrated
 from dnc_ext.inference.similarity import first_copies_after
 from dnc_ext.progress import Progress

@@ -1,18 +1,30 @@
 """Calling any module that returns features."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from dnc_ext.errors import InputError, first_line, out_of_memory
 
 OUTPUTS = ("pooler_output", "last_hidden_state", "logits")
+WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel
 
 
-def features(model: nn.Module, x: Tensor) -> Tensor:
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers of torch.compile, DDP, DataParallel and weight averaging."""
+    if not hasattr(model, "modules"):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    while isinstance(model, WRAPPERS) or type(model).__name__ == "OptimizedModule":
+        model = next(model.children())
+    return model
+
+
+def features(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:
     """(N, C, H, W) → (N, d). A model that returns maps (N, d, h, w) has them averaged."""
     output = model(x)
     if isinstance(output, Mapping):  # transformers wraps its results

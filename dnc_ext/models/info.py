@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel
 
 from dnc_ext.errors import InputError, first_line, warn
-from dnc_ext.models.calling import evaluating
+from dnc_ext.models.backbone import backbone_of
+from dnc_ext.models.calling import evaluating, unwrapped
 from dnc_ext.models.hub import cache_first, is_known_to_lack
 from dnc_ext.models.input_spec import IMAGENET, InputSpec
 from dnc_ext.models.places import portable_folder, portable_path
+from dnc_ext.models.read_out import ReadOut
 
 ATTRIBUTE = "_dnc_info"
-WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,27 @@ class ModelInfo:
     timm_options: dict[str, Any] = field(default_factory=dict)
     input_spec: InputSpec | None = None
     origin: Origin | None = None
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside any wrappers of torch.compile, DDP, DataParallel and weight averaging."""
-    if not hasattr(model, "modules"):
-        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    while isinstance(model, WRAPPERS) or type(model).__name__ == "OptimizedModule":
-        model = next(model.children())
-    return model
+    read_out: ReadOut | None = None
 
 
 def info_of(model: nn.Module) -> ModelInfo:
     noted = _noted(unwrapped(model))
-    spec = noted.pop("input_spec", None)
-    return ModelInfo(**noted, input_spec=spec and InputSpec.from_json(spec))
+    spec, tensors = noted.pop("input_spec", None), noted.pop("read_out", None)
+    read_out = tensors and ReadOut(**tensors)
+    return ModelInfo(**noted, input_spec=spec and InputSpec.from_json(spec), read_out=read_out)
+
+
+def read_out_of(model: nn.Module) -> ReadOut | None:
+    return info_of(model).read_out
+
+
+def record_read_out(model: nn.Module, read_out: ReadOut | None) -> None:
+    """With None, `embed` and all that builds on it take the model's plain output again.
+
+    Example:
+        >>> record_read_out(model, None)
+    """
+    note(model, read_out=read_out)
 
 
 def origin_of(model: nn.Module) -> Origin | None:
@@ -77,6 +83,8 @@ def note(model: nn.Module, **changes: Any) -> None:
     """Sets fields of the model's `ModelInfo`."""
     if spec := changes.get("input_spec"):
         changes["input_spec"] = dict(vars(spec))
+    if read_out := changes.get("read_out"):
+        changes["read_out"] = read_out.tensors()
     model = unwrapped(model)
     vars(model)[ATTRIBUTE] = _noted(model) | changes
     for name in ModelInfo.__annotations__.keys() | {"preprocessing"}:
@@ -118,18 +126,31 @@ def _own_name(model: nn.Module) -> str | None:
 
 
 def input_spec_of(model: nn.Module, size: int | None = None) -> InputSpec:
-    """What is recorded on the model, else what its library says, else ImageNet's at 224."""
-    spec = info_of(model).input_spec or _published_spec(unwrapped(model))
-    return spec if size is None else replace(spec, size=size)
+    """What is recorded on the model, else what its library says, else ImageNet's at 224.
+
+    A `size` is rounded to one that the model can take.
+    """
+    backbone = backbone_of(model)
+    if not (spec := info_of(model).input_spec):
+        spec = _published_spec(backbone.model)
+        spec = replace(spec, size=backbone.working_size(spec.size))
+    if size is None:
+        return spec
+    spec = replace(spec, size=size)  # which refuses a bad one
+    return replace(spec, size=backbone.nearest_size(size))
 
 
 def record_input_spec(model: nn.Module, spec: InputSpec) -> None:
     """Notes `spec` as the model's input, so that later calls and its adapter have it.
 
+    A transformer that is built for one size is rebuilt for this one.
+
     Example:
         >>> record_input_spec(model, InputSpec(96, mean=(0.5,) * 3, std=(0.25,) * 3))
     """
-    note(model, input_spec=spec)
+    backbone = backbone_of(model)
+    backbone.take_size(size := backbone.nearest_size(spec.size))
+    note(model, input_spec=replace(spec, size=size))
 
 
 def _published_spec(model: nn.Module) -> InputSpec:

@@ -12,8 +12,8 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
-from dnc_ext.inference.embedding import require_finite
 from dnc_ext.inference.exposure import has_trained, record_trained
+from dnc_ext.inference.feature_rows import require_finite
 from dnc_ext.inference.folds import hold_out
 from dnc_ext.inference.near_copies import units_in
 from dnc_ext.inference.prediction import fit_linear

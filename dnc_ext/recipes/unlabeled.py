@@ -12,7 +12,8 @@ from dnc_ext.data import Images, ImageSet, PixelStore, as_image_set
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import InputError, in_context, require_one_of, warn
 from dnc_ext.files import StrPath
-from dnc_ext.inference.embedding import embed, require_finite
+from dnc_ext.inference.embedding import embed
+from dnc_ext.inference.feature_rows import require_finite
 from dnc_ext.models import device_of, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training

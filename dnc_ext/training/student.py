@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dnc_ext import devices, distributed
 from dnc_ext.data import PixelStore
-from dnc_ext.inference.embedding import join_features
+from dnc_ext.inference.feature_rows import join_features
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models import InputSpec, device_of, evaluating, features
 from dnc_ext.ops.augment import augment

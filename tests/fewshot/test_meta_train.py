@@ -178,7 +178,7 @@ def test_maps_pool_to_the_features_within_a_limit(split, monkeypatch):
     assert_close(maps.mean((2, 3)), embed(model, split.test, size=8))
     assert_close(embed_maps(nn.Identity(), split.test, size=8, mirror=True).flip(-1),
                  embed_maps(nn.Identity(), split.test, size=8))  # fmt: skip
-    monkeypatch.setattr("dnc_ext.inference.embedding.MAX_FEATURE_BYTES", 4 * maps.numel() - 1)
+    monkeypatch.setattr("dnc_ext.inference.feature_rows.MAX_FEATURE_BYTES", 4 * maps.numel() - 1)
     with pytest.raises(InputError, match="maps of 42 images"):
         embed_maps(model, split.test, size=8)
 

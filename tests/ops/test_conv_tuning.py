@@ -41,7 +41,7 @@ def store(device, shape, batches, **fields):
 
 def tune(device, *sabotage, shapes=(TINY,), seconds=tuner.SHAPE_SECONDS, **options):
     trial = [sys.executable, "-m", "tests.simulator.trial", *sabotage]
-    with patch.multiple(tuning, TRIAL=trial, SHAPE_SECONDS=seconds):
+    with patch.multiple(tuner, TRIAL=trial, SHAPE_SECONDS=seconds):
         return tuner.tune(shapes, device, **options)
 
 

@@ -16,7 +16,7 @@ from dnc_ext.data import PixelStore, image_set, load_digits, pixel_store, split_
 from dnc_ext.data.listing import source
 from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import DncError, InputError
-from dnc_ext.inference import embed, embedding
+from dnc_ext.inference import embed, feature_rows
 from dnc_ext.recipes import byol, meta_train, needs_source
 from tests.disk import full_disk
 from tests.fewshot.test_meta_train import SMALL, tiny
@@ -154,7 +154,7 @@ def test_embed_streams_without_a_file(folder, all_large, reads, monkeypatch):
 def test_too_many_features_are_refused_at_the_first_batch(folder, monkeypatch):
     model, calls = nn.Flatten(), []
     model.register_forward_hook(lambda *_: calls.append(1))
-    monkeypatch.setattr(embedding, "MAX_FEATURE_BYTES", 126 * 3 * SIZE**2 * 4 - 1)
+    monkeypatch.setattr(feature_rows, "MAX_FEATURE_BYTES", 126 * 3 * SIZE**2 * 4 - 1)
     with pytest.raises(InputError, match=r"features of 126 images .* past the limit"):
         embed(model, load_images(folder), size=SIZE, batch_size=10)
     assert len(calls) == 1

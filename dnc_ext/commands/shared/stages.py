@@ -78,7 +78,7 @@ def untrained(name: str, seed: int) -> nn.Module:
 
 def check_size(model: nn.Module, size: int) -> None:
     shape = 1, models.input_spec_of(model).channels, size, size
-    with torch.no_grad(), models.trying_size(size):
+    with torch.no_grad(), models.trying_size(size), models.backbone_of(model).at_size(size):
         models.features(model, torch.zeros(shape, device=models.device_of(model)))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.errors import InputError
-from dnc_ext.inference.embedding import require_finite
+from dnc_ext.inference.feature_rows import require_finite
 from dnc_ext.models import features, trying_size
 from dnc_ext.progress import Progress, counting
 from dnc_ext.training.student import Student, pass_size

@@ -8,7 +8,7 @@ from torch import Tensor
 from dnc_ext import distributed
 from dnc_ext.devices import upload
 from dnc_ext.errors import InputError
-from dnc_ext.inference.embedding import require_finite
+from dnc_ext.inference.feature_rows import require_finite
 from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.advice import Advice
