@@ -62,14 +62,14 @@ def split_of(name: str, model: str = "adapted", common: int | None = None) -> Sp
         unlabeled, rest = images.split(min(POOL, len(images) // 2))
         pool, test = ([positions[n] for n in s.names] for s in (unlabeled, rest.at_most(TESTED)))
         if common is not None:
-            pool, test = skewed_rows(images.require_labels(), common).tolist(), []
+            pool, test = skewed_rows(images.labeling.indices, common).tolist(), []
         both, network = images.subset(pool + test), load_backbone(MODEL)
         found = {"source": embed(network, both, size=SIZE)}
         prepare(network)
         with reusing_memory():
             conform(network, images.subset(pool), size=SIZE)
         save_adapter(network, stem.with_suffix(".safetensors"))
-        found |= {"adapted": embed(network, both), "labels": both.require_labels()}
+        found |= {"adapted": embed(network, both), "labels": both.labeling.indices}
         torch.save(found | {"names": both.names, "pool": len(pool)}, file)
     stored = torch.load(file)
     features, labels, count = stored[model], stored["labels"], stored["pool"]
@@ -188,7 +188,7 @@ def frames() -> None:
             )
             for new in (test, odd)
         )
-        familiar = torch.isin(test.images.require_labels(), known)
+        familiar = torch.isin(test.images.labeling.indices, known)
         found.append([kept[familiar].float().mean(), *(~caught).float()])
     kept, *caught = (100 * torch.tensor(found).mean(0)).tolist()
     print(

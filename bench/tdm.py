@@ -58,7 +58,7 @@ def accuracy(head: ProtoNet, maps: Tensor, shots: int) -> float:
 def main(data: str) -> None:
     images = load_images(data).at_most(IMAGES)
     maps = embed_maps(load_backbone("resnet18"), images, size=SIZE, precision="auto")
-    maps = maps[images.require_labels().argsort(stable=True)].unflatten(0, (-1, IMAGES))
+    maps = maps[images.labeling.indices.argsort(stable=True)].unflatten(0, (-1, IMAGES))
     for split in range(SPLITS):
         torch.manual_seed(split)
         seen, new = torch.randperm(len(maps)).split(round(TRAINING_SHARE * len(maps)))

@@ -69,7 +69,7 @@ class Case:
         rest, test = _split(folders.data, self.data)
         order = np.roll(np.arange(len(rest)), -self.seed * self.pool)
         if (common := self.options.get("skew")) is not None:
-            own = rest.require_labels().numpy()[order] == common
+            own = rest.labeling.indices.numpy()[order] == common
             many = order[own][: round(SKEW * self.pool)]
             chosen = [*many, *order[~own][: round(len(many) * (1 - SKEW) / SKEW)]]
             order = order[np.isin(order, chosen)]

@@ -93,7 +93,7 @@ class Cached(Outside):
 
 def score(features: Tensor, test: ImageSet) -> Record:
     """Five-way accuracy at each of SHOTS, by two classifiers."""
-    labels = test.require_labels()
+    labels = test.labeling.indices
     queries = min(QUERIES, int(torch.bincount(labels).min()) - max(SHOTS))
     drawn = [sample_episodes(labels, test.classes, shots, queries=queries) for shots in SHOTS]
     return {

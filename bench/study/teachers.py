@@ -24,7 +24,7 @@ def compared(cases: list[Case], folders: Folders, device: str) -> str:
     for case in cases:
         pool = case.images(folders)[0]
         upright, mirrored, *larger = _cached(case, folders, device)
-        sizes, labels = [upright.averaged_with(mirrored), *larger], pool.require_labels()
+        sizes, labels = [upright.averaged_with(mirrored), *larger], pool.labeling.indices
         found = judge(upright, mirrored, sizes, distinct(upright.outer(), mirrored.outer()))
         teachers = [first_teacher(sizes, far) for far in (found.far, *CANDIDATES)]
         assert teachers[0].weights is not None

@@ -14,7 +14,7 @@ from dnc_ext.commands.shared.outputs import Outputs, dropping_if_empty
 from dnc_ext.commands.shared.planning import announce, with_preset
 from dnc_ext.commands.shared.stages import check_size, joined, ready_backend, timed, trained_values
 from dnc_ext.commands.shared.support import load_support
-from dnc_ext.data import ImageSet, load_images
+from dnc_ext.data import ImageSet, as_labeled, load_images
 from dnc_ext.data.image_set import naming_all
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
@@ -110,7 +110,7 @@ def adapt(
     device, spec = models.device_of(model), unlabeled.input_spec(model, job.size, widen=True)
     check_size(model, spec.size)
     if source:
-        source.require_labels()
+        as_labeled(source)
         source.require_room(spec, "give --source-per-class, or a smaller --size")
     shown = progress and distributed.leads()
     bank = (unlabeled if max_images else bank_of(unlabeled, job.recipe)).read_as(spec)

@@ -19,10 +19,10 @@ from dnc_ext.commands.shared.scores import (
 )
 from dnc_ext.commands.shared.stages import load_source, ready_model, result_of
 from dnc_ext.data import ImageSet, load_images, split_classes
+from dnc_ext.data.alike import alike
 from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS
 from dnc_ext.data.benchmarks.fine_grained import FINE_GRAINED
 from dnc_ext.data.class_split import is_split, load_classes
-from dnc_ext.data.image_set import alike
 from dnc_ext.errors import InputError, in_context, require_one_of
 from dnc_ext.fewshot import Head, Score, evaluate_head, load_head
 from dnc_ext.fewshot.episodes import large_classes
@@ -52,7 +52,7 @@ def run_scoring(job: Eval) -> dict[str, Any]:
     given = {k: v for k, v in job.given().items() if k in ("ways", "queries", "episodes", "seed")}
     options = (HEAD_PROTOCOL if head else {"queries": QUERIES}) | given
     needed = max(job.shots) + options["queries"]
-    among = large_classes(images.require_labels(), images.classes, needed, job.ways)
+    among = large_classes(images.labeling.indices, images.classes, needed, job.ways)
     with in_context(after="; --ways, --shots and --queries size an episode"):
         episodes = draw_episodes(images, job.shots, among=among, **options)
     size = models.input_spec_of(model).size

@@ -6,7 +6,7 @@ from typing import Any
 from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.commands.shared.support import load_support
-from dnc_ext.data.image_set import alike
+from dnc_ext.data.alike import alike
 from dnc_ext.data.scenes.scene import OVERVIEW_SIDE, open_scene
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.mapping import as_image, map_scene

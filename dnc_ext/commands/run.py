@@ -20,7 +20,7 @@ from dnc_ext.commands.shared.scores import (
     split_images,
 )
 from dnc_ext.commands.shared.stages import joined, timed
-from dnc_ext.data import ImageSet, load_digits, load_images
+from dnc_ext.data import ImageSet, as_labeled, load_digits, load_images
 from dnc_ext.errors import InputError, in_context
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
@@ -52,7 +52,7 @@ def run_job(job: Run) -> dict[str, Any] | None:
         else:
             images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
         unlabeled, labeled = split_images(images, job.unlabeled)
-        labeled.require_labels()
+        as_labeled(labeled)
         aside = f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
         with in_context(aside, "; for smaller episodes, use dnc adapt and then dnc eval"):
             episodes = fitting_episodes(labeled)

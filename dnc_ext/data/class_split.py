@@ -138,5 +138,5 @@ def _drawn(classes: list[str], counts: Sequence[int] | None, seed: int) -> list[
 
 
 def _entries(source: FolderSource | ListedSource) -> list[Entry]:
-    labels = enumerate((images := ImageSet(source)).require_labels().tolist())
-    return [Entry(source.names[n], source.path(n), images.classes[k]) for n, k in labels]
+    labels = ImageSet(source).labeling
+    return [Entry(name, source.path(n), labels.names(n)[0]) for n, name in enumerate(source.names)]

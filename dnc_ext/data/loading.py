@@ -77,7 +77,7 @@ def load_images(
         columns = file_column, class_column, group_column
         source = read_labels(folder, paths, *columns) if paths else folder
         images = ImageSet(source, reading=reading)
-        images.pile = ImageSet(folder) if paths else None
+        images.survey.pile = ImageSet(folder).survey if paths else None
     elif tables:
         raise InputError(f"the layout {layout} brings its own labels")
     else:

@@ -47,7 +47,7 @@ def run_explaining(job: Explain) -> dict[str, Any]:
     outputs, (model, head, images, _) = Outputs(job), load_subject(job)
     if head is None or head.tdm is None:
         raise InputError(f"the head {job.head} has no TDM, and so no channel weights to draw")
-    labels, spec = images.require_labels(), images.input_spec(model)
+    labels, spec = images.labeling.indices, images.input_spec(model)
     drawn = sample_episodes(
         labels, images.classes, job.shots, ways=job.ways, queries=1, episodes=2, seed=job.seed
     )

@@ -45,7 +45,7 @@ def run_pretraining(job: Pretrain) -> dict[str, Any] | None:
             f"at size {spec.size}, on {device}"
         )
         student = Student(model.to(device), pixels, spec, job.precision or "auto")
-        recipe = Supervised(student, settings, images.require_labels(), len(images.classes))
+        recipe = Supervised(student, settings, images.labeling.indices, len(images.classes))
         training = train("supervised", recipe, checkpoint=job.checkpoint)
         if not distributed.leads():
             return None
@@ -54,7 +54,7 @@ def run_pretraining(job: Pretrain) -> dict[str, Any] | None:
         models.save_weights(model, job.model, job.out)
         if held_out:
             found = recipe.classifier(embed(model, held_out)).argmax(1)
-            correct = found.cpu() == held_out.require_labels()
+            correct = found.cpu() == held_out.labeling.indices
             score = {"images": len(held_out), "accuracy": 100 * correct.double().mean().item()}
     loss = sum(training.losses[-epoch_steps:]) / epoch_steps
     result = job.result(size=spec.size, device=str(device))
@@ -64,6 +64,6 @@ def run_pretraining(job: Pretrain) -> dict[str, Any] | None:
 def _images(job: Pretrain) -> tuple[ImageSet, ImageSet | None]:
     images = load_images(job.data, layout=job.layout)
     images, held_out = images.hold_out(job.held_out) if job.held_out else (images, None)
-    if len(images.require_labels().unique()) < 2:
+    if len(images.labeling.indices.unique()) < 2:
         raise InputError(f"pretraining needs two classes, but the images of {job.data} have one")
     return images, held_out

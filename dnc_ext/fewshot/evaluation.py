@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.data.groups import group_numbers
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot.episodes import Episodes, sample_episodes, usable_classes
 from dnc_ext.fewshot.heads import Head
@@ -67,14 +66,14 @@ def evaluate(
     check_classifier(classifier)
     images = without_trained(model, as_image_set(images))
     drawn = sample_episodes(
-        labels := images.require_labels(),
+        labels := images.labeling.indices,
         images.classes,
         shots,
         ways=ways,
         queries=queries,
         episodes=episodes,
         seed=seed,
-        groups=(groups := group_numbers(images)),
+        groups=(groups := images.labeling.group_numbers),
         among=usable_classes(labels, images.classes, groups, shots, queries, ways),
     )
     features = embed(model, images, size=size, precision=precision, progress=progress)

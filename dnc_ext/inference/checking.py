@@ -54,7 +54,7 @@ class Sample(NamedTuple):
     def of(
         cls, images: ImageSet, features: Tensor, units: Tensor, trained: Sequence[bool] = ()
     ) -> "Sample":
-        classes = [composed(images.classes[k]) for k in images.require_labels().tolist()]
+        classes = [composed(images.classes[k]) for k in images.labeling.indices.tolist()]
         return cls(features, classes, images.names, trained, units)
 
     @property
@@ -154,7 +154,7 @@ def check(
 
 def require_few_classes(*sets: ImageSet) -> None:
     """Also refuses a set without labels. It decodes nothing."""
-    used = (each.classes[k] for each in sets for k in each.require_labels().unique().tolist())
+    used = (each.classes[k] for each in sets for k in each.labeling.indices.unique().tolist())
     if (count := len(set(map(composed, used)))) > MAX_CLASSES:
         raise InputError(f"{count:,} classes are past the limit of {MAX_CLASSES:,}")
 
@@ -190,7 +190,7 @@ def checked(
 def relatives(sets: list[ImageSet], features: Tensor) -> tuple[Tensor, list[Duplicates]]:
     """The units and the duplicates of the support's images, followed by those of any test."""
     near = near_copies(sets, features)
-    groups = [group for each in sets for group in each.groups or [None] * len(each)]
+    groups = [group for each in sets for group in each.labeling.groups or [None] * len(each)]
     # Blank frames are equal without being near copies. They are named, but join no groups.
     firsts, names = merged(near, first_copies(features)), [n for each in sets for n in each.names]
     found: dict[int, Duplicates] = {}

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.data.image_set import alike, naming_all
+from dnc_ext.data.alike import alike
+from dnc_ext.data.image_set import naming_all
 from dnc_ext.errors import UnreadableImages
 from dnc_ext.files import StrPath
 from dnc_ext.inference.encoder import Encoder

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data.alike import alike
 from dnc_ext.data.decode.band_options import Numbers, Reading
 from dnc_ext.data.decode.remarks import Remarks
-from dnc_ext.data.image_set import alike
 from dnc_ext.data.scenes.ground import pixel_metres
 from dnc_ext.data.scenes.scene import Axis, Scene, Tiles, open_scene
 from dnc_ext.errors import InputError, warn

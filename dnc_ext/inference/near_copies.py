@@ -35,7 +35,7 @@ def thumbnails(images: ImageSet) -> Tensor:
 
 def near_copies(sets: Sequence[ImageSet], features: Tensor | None = None) -> Tensor:
     """(N,): for each image of the labeled `sets`, the first that a chain of copies links it to."""
-    classes = [each.classes[k] for each in sets for k in each.require_labels().tolist()]
+    classes = [each.classes[k] for each in sets for k in each.labeling.indices.tolist()]
     labels = torch.from_numpy(np.unique(classes, return_inverse=True)[1])
     small, side = torch.cat([*map(thumbnails, sets)]), min(min(each.tile) for each in sets)
     return chains(small, labels, features, side)
@@ -88,7 +88,7 @@ def units_of(firsts: Tensor, groups: Sequence[str | None] | None) -> Tensor:
 
 
 def units_in(images: ImageSet, features: Tensor | None = None) -> Tensor:
-    return units_of(near_copies([images], features), images.groups)
+    return units_of(near_copies([images], features), images.labeling.groups)
 
 
 def merged(*mates: Tensor) -> Tensor:

@@ -136,7 +136,7 @@ def unfamiliarity_of(support: Embedded, units: Tensor) -> Callable[[Tensor, Tens
 def support_classes(support: ImageSet) -> tuple[list[str], Tensor]:
     """The classes that have an image, and each image's position among them."""
     with in_context("cannot use the support: "):
-        present, labels = support.require_labels().unique(return_inverse=True)
+        present, labels = support.labeling.indices.unique(return_inverse=True)
     classes = [support.classes[label] for label in present.tolist()]
     if len(classes) < 2:
         raise InputError(f"the support needs two classes or more, but has only {classes}")

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dnc_ext.data import Images, as_image_set
+from dnc_ext.data import Images, as_labeled
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedded import Embedded, embed_sets
@@ -72,9 +72,7 @@ def suggest(
         >>> suggest(model, load_images("tiles"), 10, load_images("labeled")).names
     """
     SUGGESTIONS.require("count", count)
-    labeled = [] if support is None else [as_image_set(support)]
-    for each in labeled:
-        each.require_labels()
+    labeled = [] if support is None else [as_labeled(support)]
     *known, pool = embed_sets(
         model, *labeled, images, size=size, precision=precision, cache=cache, progress=progress
     )
@@ -92,7 +90,7 @@ def suggestions(
     if random:
         chosen = torch.randperm(len(free), generator=torch.Generator().manual_seed(0))[:count]
     else:
-        labels = free[:0] if support is None else support.images.require_labels()
+        labels = free[:0] if support is None else support.images.labeling.indices
         chosen = choose(pool.features[free], count, known, labels)
     positions = free[chosen].tolist()
     return Suggestions([pool.images.names[position] for position in positions], positions)

@@ -235,7 +235,7 @@ def meta_train(
         raise InputError("neither the model nor the head has anything to train")
 
     kind = PretrainedEpisodic if pretrained else Episodic
-    drawn = Epochs(images.require_labels(), curriculum, seed)
+    drawn = Epochs(images.labeling.indices, curriculum, seed)
     settings = Settings(
         steps=drawn.ends[-1],
         batch_size=ways * (shots + queries),
@@ -254,7 +254,7 @@ def meta_train(
 
 
 def validation_episodes_of(images: ImageSet, shots: int, count: int) -> Episodes:
-    labels, ways = images.require_labels(), min(VALIDATION_WAYS, max(2, len(images.classes)))
+    labels, ways = images.labeling.indices, min(VALIDATION_WAYS, max(2, len(images.classes)))
     return sample_episodes(
         labels, images.classes, shots, ways=ways, queries=VALIDATION_QUERIES, episodes=count
     )
@@ -269,4 +269,4 @@ def check_curriculum(
     POSITIVE.check("learning_rate", learning_rate)
     # What an evaluation would refuse: too few classes, or one that no episode could use.
     sizes = {name: getattr(curriculum, name) for name in ("shots", "ways", "queries")}
-    sample_episodes(images.require_labels(), images.classes, **sizes, episodes=2, seed=seed)
+    sample_episodes(images.labeling.indices, images.classes, **sizes, episodes=2, seed=seed)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dnc_ext import distributed
 from dnc_ext.adapt.bands import taking
-from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.data import Images, ImageSet, as_labeled
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
@@ -148,7 +148,7 @@ def finetune(
     check_training(model := unwrapped(model), steps, seed, batch_size, learning_rate, min_crop)
     PRECISION.require("precision", precision)
     HELD_OUT.check("held_out", held_out)
-    (images := as_image_set(images)).require_labels()
+    images = as_labeled(images)
     spec, progress = images.input_spec(model, size, widen=True), distributed.leads() and progress
     screened = screen(pixels := images.store(spec, progress=progress))
     labels, notes = _labels(images, screened), screened.notes()
@@ -196,7 +196,7 @@ def turned_likeness(student: Student, labels: Tensor, among: Tensor) -> float:
 
 def _labels(images: ImageSet, screened: Screened) -> Tensor:
     """Of the kept images, numbered by the classes that they have."""
-    labels, names = images.require_labels(), images.names
+    labels, names = images.labeling.indices, images.names
     pairs = [(a, b) for b, a in screened.duplicates.items() if labels[a] != labels[b]]
     if clashes := [f"{names[a]} (not {names[b]})" for a, b in pairs]:
         warn(f"equal images have different classes; taking that of {listed(clashes)}")

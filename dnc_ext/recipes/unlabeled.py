@@ -159,7 +159,7 @@ def conform(
         student = Student(model, pixels, spec, precision)
         extra: list[Any] = [advice] if issubclass(kind, Neighbors) else []
         if source:
-            labels, store = source.require_labels(), source.store(theirs, progress=progress)
+            labels, store = source.labeling.indices, source.store(theirs, progress=progress)
             views = Views(store, spec, student.device, student.dtype)
             extra.append(Source(views, labels, len(source.classes), source_classifier))
         with student.modes(live_statistics=False):
@@ -202,7 +202,7 @@ def _checked_source(
         raise InputError(f"the recipe {recipe} needs source=: labeled images of the model's domain")
     source = as_image_set(source)
     with in_context("cannot use the source: "):
-        if len(source.require_labels().unique()) < 2:
+        if len(source.labeling.indices.unique()) < 2:
             raise InputError("the images are all of one class")
     classes = len(source.classes)
     if classifier is not None and not (

@@ -30,7 +30,7 @@ class Neighborhoods:
 
 def neighborhoods(images: ImageSet, before: Tensor, after: Tensor) -> Neighborhoods:
     """Of a fixed random choice of the images. Decodes only those that are shown."""
-    labels, classes = images.require_labels().numpy(), images.classes
+    labels, classes = images.labeling.indices.numpy(), images.classes
     queries = np.random.default_rng(0).permutation(len(labels))[:QUERIES]
     old, new = nearest(before, queries), nearest(after, queries)
     old_share, new_share = ((labels[queries] == labels[found].T).mean(0) for found in (old, new))

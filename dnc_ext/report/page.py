@@ -37,7 +37,7 @@ def report_page(
     before the training.
     """
     accuracy, losses = result["accuracy"], result["training"]["losses"]
-    shown, *maps = embedding_maps(images.require_labels(), source_features, adapted_features)
+    shown, *maps = embedding_maps(images.labeling.indices, source_features, adapted_features)
     with styled():
         ways = result["evaluation"]["ways"]
         charts = {"accuracy": accuracy_chart(accuracy["source"], accuracy["adapted"], ways)}

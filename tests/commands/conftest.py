@@ -44,7 +44,7 @@ def adapter(tmp_path_factory, weights, data):
 @pytest.fixture(autouse=True)
 def own_feature_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("dnc_ext.commands.predict.cache_folder", lambda: folder)
+    monkeypatch.setattr("dnc_ext.commands.shared.encoding.cache_folder", lambda: folder)
 
 
 class Ending(NamedTuple):

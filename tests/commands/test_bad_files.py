@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dnc_ext import embed, load_images, models
-from dnc_ext.data import PixelStore, image_set
+from dnc_ext.data import PixelStore, decoder
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import DncWarning, InputError, UnreadableImages
 from dnc_ext.recipes import unlabeled
@@ -31,7 +31,7 @@ def messy(tmp_path_factory, data):
 
 @pytest.mark.parametrize("memory", [0, 2**27])
 def test_one_error_names_them_all(messy, weights, monkeypatch, memory):
-    monkeypatch.setattr(image_set, "MAX_MEMORY_BYTES", memory)
+    monkeypatch.setattr(decoder, "MAX_MEMORY_BYTES", memory)
     with pytest.raises(UnreadableImages) as caught:
         embed(models.load_backbone(weights), load_images(messy), size=16)
     assert list(caught.value.causes) == [str(messy / name) for name in BAD]

@@ -165,8 +165,10 @@ def test_run_keeps_groups_apart_and_owns_up_to_a_loss(tmp_path, dnc, weights, mo
     status, text, _ = dnc("run", folder, "--out", tmp_path / "run", *flags, *grouped)
     assert status == 0
     assert (len(seen["unlabeled"]), seen["unlabeled"].labels) == (16, None)
-    groups = np.array(seen["labeled"].groups)
-    assert not {*seen["unlabeled"].groups} & {*groups}
+    groups = np.array(seen["labeled"].labeling.groups)
+    every = load_images(folder, labels=table, group_column="patient")
+    aside = every.labeling.take([*map(every.names.index, seen["unlabeled"].names)])
+    assert not {*aside.groups} & {*groups}
     for drawn in seen["episodes"].values():
         for support, query in zip(drawn.support.numpy(), drawn.query.numpy(), strict=True):
             assert not {*groups[support].flat} & {*groups[query].flat}

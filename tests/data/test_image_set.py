@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 from torchvision import datasets, transforms
 
 from dnc_ext import load_images
-from dnc_ext.data import ImageSet, as_image_set, load_digits, normalize
+from dnc_ext.data import ImageSet, as_image_set, load_digits
 from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import InputError
 from dnc_ext.models import InputSpec
@@ -28,7 +28,7 @@ def test_class_folders_agree_with_torchvision(tmp_path):
     images = load_images(tmp_path)
     assert images.names == ["Z é/猫 1.png", "a/x.JPG", "b/10.png", "b/2.png"]
     assert (images.classes, images.labels.tolist()) == (peer.classes, peer.targets)
-    x = normalize(images.pixels(12), preprocessing)
+    x = preprocessing.normalize(images.pixels(12))
     assert x.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(x, torch.stack([image for image, _ in peer]))
 
@@ -40,7 +40,7 @@ def test_other_trees_are_unlabeled_and_say_why(tmp_path, odd):
     images = load_images(tmp_path)
     assert (len(images), images.labels, images.classes) == (3, None, [])
     with pytest.raises(InputError, match=f"CLASS/FILE, but {odd} does not"):
-        images.require_labels()
+        _ = images.labeling
 
 
 def test_stray_files_are_left_out_and_odd_names_kept(tmp_path):

@@ -19,7 +19,7 @@ def tree(root, *names):
 
 def classes_of(images):
     return {
-        n: images.classes[k] for n, k in zip(images.names, images.require_labels(), strict=True)
+        n: images.classes[k] for n, k in zip(images.names, images.labeling.indices, strict=True)
     }
 
 
@@ -73,7 +73,7 @@ def test_roboflows_tables(tmp_path):
         assert classes_of(load_images(table.parent, **options)) == {"a.png": "y", "b.png": "x"}
     table.write_text("filename, x, y\na.png, 1, 1\nb.png, 1, 0\n")
     with pytest.raises(InputError, match=r"valid/a.png has several classes"):
-        load_images(tmp_path).require_labels()
+        _ = load_images(tmp_path).labeling
 
 
 def test_meta_training_keeps_a_split_by_class_and_redraws_one_by_image(tmp_path):
@@ -142,7 +142,7 @@ def test_spellings_of_a_word_are_one_class(tmp_path):
 def test_a_list_of_classes_is_no_class(tmp_path):
     tree(tmp_path, "spot/0.png", "spot|curl/1.png")
     with pytest.raises(InputError, match="several classes"):
-        load_images(tmp_path).require_labels()
+        _ = load_images(tmp_path).labeling
     with pytest.raises(InputError, match=r"line 3 .* several classes"):
         with_tables(tmp_path, "file,class\n0,spot\n1,spot|curl\n")
 
@@ -153,9 +153,9 @@ def test_a_table_of_groups_beside_class_folders(tmp_path):
     with pytest.warns(DncWarning, match="no 'patient' to 2 images"):
         images = with_tables(tmp_path, text, group_column="patient")
     assert list(classes_of(images).values()) == list("xxyyy")
-    assert images.groups == ["P1", "7", "P1", None, None]
+    assert images.labeling.groups == ["P1", "7", "P1", None, None]
     images = with_tables(tmp_path, "file,class\n1,a\n2,b\n", text, group_column="patient")
-    assert (images.classes, images.groups) == (["a", "b"], ["7", "P1"])
+    assert (images.classes, images.labeling.groups) == (["a", "b"], ["7", "P1"])
 
 
 @pytest.mark.parametrize(

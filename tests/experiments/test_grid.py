@@ -289,7 +289,7 @@ def test_bad_grid_is_refused_before_any_work(dnc, keys, cause):
 
 
 def test_lack_of_room_names_the_key_that_helps(dnc, monkeypatch):
-    monkeypatch.setattr("dnc_ext.data.image_set.MAX_MEMORY_BYTES", 100 * 16 * 16 * 3)
+    monkeypatch.setattr("dnc_ext.data.decoder.MAX_MEMORY_BYTES", 100 * 16 * 16 * 3)
     monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
     assert dnc("--check") == 1
     assert "set labeled_per_class" in dnc.log[-1]

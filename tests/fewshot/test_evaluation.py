@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from dnc_ext import embed, evaluate
-from dnc_ext.data import load_digits, normalize
+from dnc_ext.data import load_digits
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.fewshot import evaluation, probe, sample_episodes
 from dnc_ext.inference.episode_classifiers import CLASSIFIERS
@@ -146,7 +146,7 @@ def test_embed_is_the_models_eval_output_and_leaves_it_alone(dtype):
     assert [layer.training for layer in model] == [True] * 4 + [False]
     assert not model[1].running_mean.any()
     assert not features.requires_grad
-    x = normalize(images.pixels(8), input_spec_of(model)).to(dtype)
+    x = input_spec_of(model).normalize(images.pixels(8)).to(dtype)
     torch.testing.assert_close(features, model.eval()(x).float())
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from dnc_ext import progress
 from dnc_ext.adapt import prepare
-from dnc_ext.data import as_image_set, load_digits, normalize
+from dnc_ext.data import as_image_set, load_digits
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.models import input_spec_of
 from dnc_ext.ops import native
@@ -155,7 +155,7 @@ def test_matches_a_plain_pytorch_loop(images):
 
 def test_descriptions_match_numpy_for_every_method(images):
     model = small_model("norm").eval()
-    x = normalize(images.pixels(SIZE), input_spec_of(model, SIZE))
+    x = input_spec_of(model, SIZE).normalize(images.pixels(SIZE))
     with torch.no_grad():
         maps = [model[:depth](x).numpy() for depth in (3, 6)]
         parts = [*(m.mean((2, 3)) for m in maps), *(m.std((2, 3)) for m in maps), model(x).numpy()]
@@ -177,7 +177,7 @@ def test_small_images_are_described_enlarged_too(images, size, side):
     assert len(found) == bool(side)
     for description in found:
         larger = [Image.fromarray(x).resize((side, side), Image.BICUBIC) for x in pixels.numpy()]
-        expected = model(normalize(torch.from_numpy(np.stack(larger)), spec))
+        expected = model(spec.normalize(torch.from_numpy(np.stack(larger))))
         torch.testing.assert_close(description.output, expected, atol=5e-3, rtol=0)
 
 
@@ -264,7 +264,7 @@ def test_few_images_move_the_model_less(images):
 def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
     rng = np.random.default_rng(99)
     pictures = torch.from_numpy(np.stack([collage(rng, SIZE) for _ in range(50)]))
-    pictures, drifts = normalize(pictures, input_spec_of(small_model(), SIZE)), []
+    pictures, drifts = input_spec_of(small_model(), SIZE).normalize(pictures), []
     for weight in 0, neighbors.ANCHOR_WEIGHT:
         monkeypatch.setattr(neighbors, "ANCHOR_WEIGHT", weight)
         model = small_model().eval()

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torchvision.transforms.v2.functional import adjust_hue
 
-from dnc_ext.data import load_digits, normalize
+from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
 from dnc_ext.models import input_spec_of
 from dnc_ext.ops.augment import FACTOR, GREY, SIGMA, augment_reference
@@ -81,7 +81,7 @@ def sklearn_classifier(features, labels):
 
 @torch.no_grad()
 def source_classifier():
-    features = small_model().eval()(normalize(source_images().pixels(SIZE), INPUTS))
+    features = small_model().eval()(INPUTS.normalize(source_images().pixels(SIZE)))
     return sklearn_classifier(features, source_images().labels)
 
 
@@ -192,7 +192,7 @@ def test_startup_matches_a_plain_loop(images):
     steps, model, losses = make_step(small_model(), images, "startup"), small_model(), []
     plain, classifier, projector = plain_model(), steps.recipe.classifier, steps.recipe.projector
     given = source_classifier()
-    soft = given(small_model().eval()(normalize(images.pixels(SIZE), INPUTS))).softmax(1) + 1e-6
+    soft = given(small_model().eval()(INPUTS.normalize(images.pixels(SIZE)))).softmax(1) + 1e-6
     optimizer = torch.optim.SGD(trained(plain, classifier, projector), 0.03, 0.9, weight_decay=1e-4)
     for number in range(4):
         batch = steps.draw(number)

@@ -9,7 +9,7 @@ from torch import nn
 
 from dnc_ext import prepare
 from dnc_ext.commands.run import checks
-from dnc_ext.data import ImageSet
+from dnc_ext.data import ImageSet, Labels
 from dnc_ext.data.decode.raster import Raster
 from dnc_ext.data.listing.source import Source
 from dnc_ext.report import atoms_of, report_page
@@ -33,7 +33,7 @@ class Swatches(Source):
         return Raster(Image.new("RGB", (8, 8), (40 * self.labels[index] % 256, 120, index % 256)))
 
     def labeling(self):
-        return self.classes, self.labels
+        return Labels(self.classes, [(label,) for label in self.labels])
 
 
 def result():

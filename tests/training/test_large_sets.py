@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dnc_ext import load_images
-from dnc_ext.data import PixelStore, image_set, load_digits, pixel_store, split_classes
+from dnc_ext.data import PixelStore, decoder, load_digits, pixel_store, split_classes
 from dnc_ext.data.listing import source
 from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import DncError, InputError
@@ -45,7 +45,7 @@ def all_large(monkeypatch, tmp_path):
     """Once this is called, every new set counts as large, and its file lies in `tmp_path`."""
 
     def begin():
-        monkeypatch.setattr(image_set, "MAX_MEMORY_BYTES", 0)
+        monkeypatch.setattr(decoder, "MAX_MEMORY_BYTES", 0)
         source_images.cache_clear()
 
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from dnc_ext.data import ImageSet
-from dnc_ext.data.groups import group_numbers, split_by_group
 from dnc_ext.errors import InputError
 from dnc_ext.fewshot import Episodes, Score, sample_episodes
 from dnc_ext.fewshot.episodes import usable_classes
@@ -16,7 +15,7 @@ WAYS, SHOTS, QUERIES = 5, (1, 5), 15  # the paper's
 
 
 def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
-    unlabeled, labeled = split_by_group(images, share)
+    unlabeled, labeled = images.split_by_group(share)
     if len(unlabeled) < 2:
         raise InputError(f"an unlabeled share of {share} gives one image, but training needs two")
     return unlabeled, labeled
@@ -25,8 +24,8 @@ def split_images(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
 def draw_episodes(
     images: ImageSet, shots: Sequence[int] = SHOTS, **options: Any
 ) -> dict[str, Episodes]:
-    labels, classes = images.require_labels(), images.classes
-    options["groups"] = group_numbers(images)
+    labels, classes = images.labeling.indices, images.classes
+    options["groups"] = images.labeling.group_numbers
     # The most shots first, so that a class too small is told all that it needs.
     drawn = {k: sample_episodes(labels, classes, k, **options) for k in sorted(shots)[::-1]}
     return {f"{k}-shot": drawn[k] for k in sorted(drawn)}
@@ -34,7 +33,7 @@ def draw_episodes(
 
 def fitting_episodes(images: ImageSet, **options: Any) -> dict[str, Episodes]:
     """The paper's episodes, without any rare class, and with fewer ways if few classes are left."""
-    labels, groups = images.require_labels(), group_numbers(images)
+    labels, groups = images.labeling.indices, images.labeling.group_numbers
     among = usable_classes(labels, images.classes, groups, max(SHOTS), QUERIES, ways=2)
     return draw_episodes(images, ways=max(2, min(WAYS, len(among))), among=among, **options)
 

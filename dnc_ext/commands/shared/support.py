@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dnc_ext.data import ImageSet, load_images
+from dnc_ext.data import ImageSet, as_labeled, load_images
 from dnc_ext.data.labels.class_folders import folder_classes
 from dnc_ext.data.labels.class_names import no_classes
 from dnc_ext.data.labels.table_rows import ONE_HOT
@@ -27,8 +27,7 @@ def load_labeled(folder: Path, **options: Any) -> ImageSet:
             found.warn_of_others()
             kept = [position for position, name in enumerate(images.names) if name in found.classes]
             images = images.subset(kept).in_folders()
-    images.require_labels()
-    return images
+    return as_labeled(images)
 
 
 def load_support(folder: Path, job: Labeled) -> ImageSet:

@@ -14,6 +14,7 @@ from torch.utils import data
 
 from dnc_ext.data.decode import arrays, pillow, read_file
 from dnc_ext.data.decode.raster import Raster, Request
+from dnc_ext.data.labels.labels import Labels
 from dnc_ext.data.listing.source import MAX_IMAGES, Source
 from dnc_ext.errors import InputError
 
@@ -68,7 +69,7 @@ class DatasetSource(Source):
         kinds = "a path, a PIL image, a tensor or an array"
         raise InputError(f"it must be {kinds}, not {type(image).__name__}")
 
-    def labeling(self) -> tuple[list[str], list[int]] | str:
+    def labeling(self) -> Labels | str:
         labels = []
         for index in range(len(self.names)):
             _, label = self._item(index)
@@ -78,7 +79,8 @@ class DatasetSource(Source):
             labels.append(label)
         values, positions = np.unique(labels, return_inverse=True)
         titles = dict(enumerate(getattr(self._dataset, "classes", ())))
-        return [str(titles.get(value, value)) for value in values.tolist()], positions.tolist()
+        classes = [str(titles.get(value, value)) for value in values.tolist()]
+        return Labels(classes, [(position,) for position in positions.tolist()])
 
     def _item(self, index: int) -> tuple[Any, Any]:
         item = self._dataset[self._keys[index]]

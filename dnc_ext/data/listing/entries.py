@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dnc_ext.data.labels.labels import Labels
 from dnc_ext.data.listing.source import Source
 
 
@@ -24,9 +25,6 @@ class ListedSource(Source):
     def path(self, index: int) -> Path:
         return self._entries[index].path
 
-    def group(self, index: int) -> str | None:
-        return self._entries[index].group or None
-
-    def labeling(self) -> tuple[list[str], list[int]]:
-        positions = {name: label for label, name in enumerate(self.classes)}
-        return self.classes, [positions[entry.label] for entry in self._entries]
+    def labeling(self) -> Labels:
+        groups = [entry.group for entry in self._entries]
+        return Labels.named((entry.label for entry in self._entries), self.classes, groups=groups)

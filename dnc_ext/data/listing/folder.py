@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dnc_ext.data.decode import IMAGE_SUFFIXES, images_among
 from dnc_ext.data.labels.class_folders import folder_classes, usable_classes
+from dnc_ext.data.labels.labels import Labels
 from dnc_ext.data.listing.other_files import RAW, left_out, without_sidecars
 from dnc_ext.data.listing.source import MAX_IMAGES, Source
 from dnc_ext.data.listing.stand_ins import mark_of, original_of
@@ -44,7 +45,7 @@ class FolderSource(Source):
             )
         return original
 
-    def labeling(self) -> tuple[list[str], list[int]] | str:
+    def labeling(self) -> Labels | str:
         if self._is_file:
             return f"{self.root / self.names[0]} is one file, not a folder of class folders"
         found = folder_classes(self.root, self.names)
@@ -52,8 +53,7 @@ class FolderSource(Source):
             return f"each must lie at {self.root}/CLASS/FILE, but {name} does not, {reason}"
         if isinstance(classes := usable_classes(self.root, found.classes), str):
             return classes
-        positions = {name: label for label, name in enumerate(sorted(set(classes.values())))}
-        return list(positions), [positions[classes[name]] for name in self.names]
+        return Labels.named(classes[name] for name in self.names)
 
 
 def image_names(root: Path) -> list[str]:

@@ -1,5 +1,7 @@
 """Where a set's images come from, and reading many of them on several threads."""
 
+import hashlib
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +20,7 @@ from dnc_ext.data.decode import read_file
 from dnc_ext.data.decode.raster import MAX_PIXELS, Raster, Request
 from dnc_ext.data.decode.remarks import Facts, Note
 from dnc_ext.data.decode.rendering import in_physical_units, render
+from dnc_ext.data.labels.labels import Labels
 from dnc_ext.errors import InputError, UnreadableImages, first_line
 from dnc_ext.models import InputSpec
 
@@ -35,17 +38,23 @@ class Source:
     max_threads = 8
     full_scale = False  # whether `crop` needs a JPEG at its full scale
 
-    def labeling(self) -> tuple[list[str], list[int]] | str:
-        """The classes and each image's position among them, or why there are none."""
+    def labeling(self) -> Labels | str:
+        """The images' labels, or why there are none."""
         return "nothing gives them a class"
-
-    def group(self, index: int) -> str | None:
-        """The patient, site or video that the image comes from, if a table says."""
-        return None
 
     def path(self, index: int) -> Path | None:
         """The image's file, if it has one."""
         return None
+
+    def file_digest(self, index: int) -> bytes:
+        """The SHA-256 of the image's file."""
+        path = self.path(index)
+        assert path
+        try:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+        except OSError:  # it equals no other, and the decoder will say why
+            return secrets.token_bytes()
 
     def raster(self, index: int, request: Request) -> Raster | None:
         path = self.path(index)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dnc_ext import models
 from dnc_ext.adapt import merge
 from dnc_ext.data import Images, ImageSet, as_image_set
-from dnc_ext.data.image_set import alike
+from dnc_ext.data.alike import alike
 from dnc_ext.errors import DncError, InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
 from dnc_ext.inference.embedded import embed_sets

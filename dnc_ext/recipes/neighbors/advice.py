@@ -19,6 +19,6 @@ class Advice:
 
 
 def check_support(support: ImageSet) -> None:
-    counts = torch.bincount(support.require_labels())
+    counts = torch.bincount(support.labeling.indices)
     if (counts > 0).sum() < 2 or counts.max() < 2:
         raise InputError("the support needs two classes, and two images of one of them")

@@ -180,7 +180,7 @@ class Neighbors(ScaledRecipe):
     def finish(self) -> None:
         if (support := self.advice.support) is not None:
             pixels = support.store(self.student.spec, progress=False)
-            share, after, before = self.guard.follow(pixels, support.require_labels())
+            share, after, before = self.guard.follow(pixels, support.labeling.indices)
             self.findings.update(kept=share, separation=after, source_separation=before)
             self.notes.append(
                 f"Kept {share:.0%} of the change to the weights. A labeled image is closer to its "
