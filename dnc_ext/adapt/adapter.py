@@ -14,7 +14,7 @@ from dnc_ext.adapt.fingerprint import digest, source_fingerprint
 from dnc_ext.adapt.surgery import Model, is_in_head, replace_modules
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
-from dnc_ext.layers import AtomConv2d, UpdatedLayer
+from dnc_ext.layers import AtomConv2d, AtomLinear, UpdatedLayer
 from dnc_ext.layers.low_rank import UPDATES
 from dnc_ext.models.info import ClosedForm, Origin, note, origin_of, stored_name_of, unwrapped
 
@@ -63,7 +63,10 @@ def adapter_of(model: nn.Module) -> Adapter:
         if tensor.isnan().any():
             raise InputError(f"'{name}' holds NaN, so the adapter was not saved")
     layers = {
-        name: LayerEntry("atoms", closed_forms[name].l1 if name in closed_forms else None)
+        name: LayerEntry(
+            "blocks" if isinstance(model.get_submodule(name), AtomLinear) else "atoms",
+            closed_forms[name].l1 if name in closed_forms else None,
+        )
         for name in divided
     }
     if origin.stem:
@@ -82,7 +85,7 @@ def adapter_of(model: nn.Module) -> Adapter:
         layers=layers,
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
         tensors=tensors,
-        source_atoms={name: form.atoms for name, form in closed_forms.items()},
+        source_atoms={n: form.atoms for n, form in closed_forms.items() if form.atoms is not None},
         labeled=origin.labeled,
         read_out=models.read_out_of(model),
     )
@@ -141,13 +144,15 @@ def rebuild_layers(
     state = named_tensors(model)
     for name, entry in adapter.layers.items():
         kinds = entry.kind.split("+")
-        if not set(kinds) <= {"atoms", "bands", *UPDATES}:
+        if not set(kinds) <= {"atoms", "blocks", "bands", *UPDATES}:
             raise InputError(f"{path} has layers of a newer kind, {entry.kind!r}; upgrade dnc_ext")
         try:
             layer = modules[name]
             for kind in kinds:
                 if kind == "atoms":
                     layer, origin.layers[name] = _build_atom_layer(name, layer, adapter, algorithm)
+                elif kind == "blocks":
+                    layer, origin.layers[name] = _build_linear_layer(name, layer, adapter)
                 elif kind == "bands":
                     layer, origin.stem = widened(layer, adapter.info.preprocessing), name
                 else:
@@ -257,6 +262,17 @@ def _build_atom_layer(
         codes = orthonormal_codes(rows, source_atoms.to(rows.device), l1)
     layer = AtomConv2d.from_conv(conv, atoms=atoms, coefficients=codes, algorithm=algorithm)
     return layer, None if l1 is None else ClosedForm(source_atoms, l1, digest(layer.coefficients))
+
+
+def _build_linear_layer(
+    name: str, source: nn.Module, adapter: Adapter
+) -> tuple[nn.Module, ClosedForm | None]:
+    if why := AtomLinear.refusal(source):
+        raise InputError(f"the adapter divides '{name}', but this model's cannot be: {why}")
+    assert isinstance(source, nn.Linear | nn.Conv2d)
+    layer = AtomLinear.from_linear(source, len(adapter.tensors[f"{name}.atoms"]))
+    rebuilt = adapter.layers[name].l1 is not None
+    return layer, ClosedForm(None, 0.0, digest(layer.coefficients)) if rebuilt else None
 
 
 def _build_updated_layer(name: str, base: nn.Module, kind: str, rank: int | None) -> nn.Module:

@@ -12,7 +12,7 @@ from dnc_ext.adapt.fingerprint import source_fingerprint
 from dnc_ext.adapt.report import LayerReport, Report
 from dnc_ext.adapt.surgery import Role, add_updates
 from dnc_ext.errors import InputError
-from dnc_ext.layers import AtomConv2d, UpdatedLayer
+from dnc_ext.layers import AtomLayer, UpdatedLayer
 from dnc_ext.layers.low_rank import LoHa, LoKr, LoRA, Update, check_rank
 from dnc_ext.models.info import Origin, note, origin_of, unwrapped
 
@@ -24,6 +24,7 @@ PARTS = {"atoms", "coefficients", "norm", "rest"}  # each parameter is of one
 class Method:
     trains: Set[str]  # of PARTS. A parameter that has an update never does
     divides: bool = False  # into N atoms
+    linear: bool = False  # whether it divides a transformer's linear layers too
     ranks: Mapping[Role, int] = field(default_factory=dict)  # of the layers that get an update
     update: type[Update] = LoRA
 
@@ -34,8 +35,8 @@ _LOCO: dict[Role, int] = {"coefficients": N}
 _EVERYWHERE: dict[Role, int] = {"linear": N, "1×1": N, "spatial": N}
 
 METHODS = {
-    "atoms": Method({"atoms", "norm"}, divides=True),
-    "atoms-N": Method({"atoms", "norm"}, divides=True),
+    "atoms": Method({"atoms", "norm"}, divides=True, linear=True),
+    "atoms-N": Method({"atoms", "norm"}, divides=True, linear=True),
     "dc-N": Method(PARTS - {"coefficients"}, divides=True, ranks=_DC),
     "dc-N+loco": Method(PARTS - {"coefficients"}, divides=True, ranks=_DC | _LOCO),
     "dc-N-coeff": Method(PARTS - {"atoms"}, divides=True),
@@ -80,7 +81,7 @@ def prepare(
     generator = torch.Generator().manual_seed(seed)
     layers: tuple[LayerReport, ...] = ()
     if chosen.divides:
-        layers = divide(model, number, l1=l1, seed=seed, algorithm=algorithm).layers
+        layers = divide(model, number, l1, seed=seed, algorithm=algorithm, linear=chosen.linear).layers
     origin = (chosen.divides and origin_of(model)) or Origin(method, source_fingerprint(model))
     ranks = {role: rank or number or 0 for role, rank in chosen.ranks.items()}
     updated = add_updates(model, chosen.update, ranks, generator)
@@ -134,7 +135,7 @@ def _trainable(model: nn.Module, method: Method) -> set[torch.Tensor]:
 
 
 def _part(module: nn.Module, name: str) -> str:
-    if isinstance(module, AtomConv2d) and name in PARTS:
+    if isinstance(module, AtomLayer) and name in PARTS:
         return name
     # timm and transformers define layers such as GlobalResponseNorm that share no base class.
     return "norm" if any("Norm" in cls.__name__ for cls in type(module).__mro__) else "rest"

@@ -7,10 +7,10 @@ from torch import nn
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One convolution: how well it was divided, or else why it was skipped."""
+    """One layer: how well it was divided, or else why it was skipped."""
 
     name: str
-    shape: tuple[int, ...]  # of its kernel K
+    shape: tuple[int, ...]  # of its weight K
     num_atoms: int | None = None
     error: float | None = None  # ‖K − AD‖ / ‖K‖
     sparsity: float | None = None  # the share of A that is zero
@@ -19,7 +19,9 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table. `layers` has every convolution, unless the method divides none."""
+    """Prints as a table. `layers` has every convolution and each linear layer that `divide`
+    considered, unless the method divides none.
+    """
 
     layers: tuple[LayerReport, ...]
     trainable: int  # values that require a gradient
@@ -46,7 +48,8 @@ class Report:
         rows = [("layer", "kernel", "atoms    error  sparsity"), *map(_cells, self.layers)]
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:{first}}  {shape:{second}}  {result}" for name, shape, result in rows]
-        lines.append(f"{len(self.divided)} of {len(self.layers)} convolutions divided; {summary}")
+        kind = "convolutions" if all(len(layer.shape) == 4 for layer in self.layers) else "layers"
+        lines.append(f"{len(self.divided)} of {len(self.layers)} {kind} divided; {summary}")
         return "\n".join(lines)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from dnc_ext.errors import InputError
-from dnc_ext.layers import AtomConv2d, UpdatedLayer
+from dnc_ext.layers import AtomConv2d, AtomLinear, UpdatedLayer
 from dnc_ext.layers.low_rank import Update
 from dnc_ext.models.info import note, origin_of
 
@@ -18,7 +18,7 @@ Role = Literal["spatial", "1×1", "linear", "coefficients"]
 
 
 def merge(model: Model) -> Model:
-    """Adds each low-rank update to its weight, and makes each `AtomConv2d` plain, in place.
+    """Adds each low-rank update to its weight, and makes each divided layer plain, in place.
 
     The model's state dict then loads into the source architecture without this library. Save
     the adapter first if you want one: a merged model counts as a new source.
@@ -34,12 +34,16 @@ def merge(model: Model) -> Model:
     """
     if isinstance(model, AtomConv2d):
         raise InputError("merge works in place on a whole model; for one layer, call to_conv()")
+    if isinstance(model, AtomLinear):
+        raise InputError("merge works in place on a whole model; for one layer, call to_linear()")
     if isinstance(model, UpdatedLayer):
         raise InputError("merge works in place on a whole model; for one layer, call fold()")
     updated = [module for module in model.modules() if isinstance(module, UpdatedLayer)]
     replace_modules(model, {layer: layer.fold() for layer in updated})
     layers = [module for module in model.modules() if isinstance(module, AtomConv2d)]
     replace_modules(model, {layer: layer.to_conv() for layer in layers})
+    linear = [module for module in model.modules() if isinstance(module, AtomLinear)]
+    replace_modules(model, {layer: layer.to_linear() for layer in linear})
     for module in filter(origin_of, model.modules()):
         note(module, origin=None)
     return model
@@ -87,6 +91,9 @@ def _role(model: nn.Module, name: str, module: nn.Module) -> Role | None:
 
 
 def is_in_head(model: nn.Module, name: str) -> bool:
-    """A block's linear layer sits among convolutions. A head's does not."""
+    """A block's linear layer sits among convolutions or attention. A head's does not."""
     part = model.get_submodule(name.partition(".")[0])
-    return not any(isinstance(module, nn.Conv2d | AtomConv2d) for module in part.modules())
+    return not any(
+        isinstance(module, nn.Conv2d | AtomConv2d) or "Attention" in type(module).__name__
+        for module in part.modules()
+    )

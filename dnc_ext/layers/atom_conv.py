@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from dnc_ext.errors import InputError
+from dnc_ext.layers.replacing import copy_as_parameter, hidden_behaviour, is_timms
 from dnc_ext.ops.conv.composed import compose
 from dnc_ext.ops.conv.functional import Size, convolve, pad_evenly, pair
 from dnc_ext.ops.conv.kernel import Plan
 from dnc_ext.ops.conv.table import check_algorithm
-from dnc_ext.ops.private_torch import has_hooks
 
 _KEYWORDS = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
 _OPTIONS = ("in_channels", "out_channels", *_KEYWORDS)
@@ -125,19 +124,7 @@ class AtomConv2d(nn.Module):
         """Why replacing `conv` would change what it computes, or None if it would not."""
         if not isinstance(conv, nn.Conv2d):
             return f"{type(conv).__name__} is not an nn.Conv2d"
-        if parametrize.is_parametrized(conv):
-            return "its weight is parametrized"
-        if isinstance(conv.weight, nn.UninitializedParameter):
-            return "it is lazy, and has no weight yet"
-        if has_hooks(conv):
-            return "it has hooks"
-        overrides = any(
-            name in vars(conv) or getattr(type(conv), name) is not getattr(nn.Conv2d, name)
-            for name in ("forward", "_conv_forward")
-        )
-        if overrides and not is_timms(conv, "Conv2dSame"):
-            return f"{type(conv).__name__} has its own forward"
-        return None
+        return hidden_behaviour(conv, nn.Conv2d)
 
     @staticmethod
     def from_conv(
@@ -163,11 +150,11 @@ class AtomConv2d(nn.Module):
         layer = kind(**options, bias=False, device="meta", num_atoms=m, algorithm=algorithm)
         if atoms is None or coefficients is None:
             atoms, coefficients = _factor(conv.weight.detach(), layer.num_atoms)
-        layer.atoms = _copy(atoms.reshape(layer.atoms.shape), conv.weight, True)
+        layer.atoms = copy_as_parameter(atoms.reshape(layer.atoms.shape), conv.weight, True)
         shape = layer.coefficients.shape
-        layer.coefficients = _copy(coefficients.reshape(shape), conv.weight, False)
+        layer.coefficients = copy_as_parameter(coefficients.reshape(shape), conv.weight, False)
         if conv.bias is not None:
-            layer.bias = _copy(conv.bias, conv.bias, conv.bias.requires_grad)
+            layer.bias = copy_as_parameter(conv.bias, conv.bias, conv.bias.requires_grad)
         return layer.train(conv.training)
 
     def to_conv(self) -> nn.Conv2d:
@@ -175,9 +162,9 @@ class AtomConv2d(nn.Module):
         options = {name: getattr(self, name) for name in _OPTIONS}
         with torch.device("meta"):
             conv = self._plain(options)
-        conv.weight = _copy(self.weight, self.atoms, self.atoms.requires_grad)
+        conv.weight = copy_as_parameter(self.weight, self.atoms, self.atoms.requires_grad)
         if self.bias is not None:
-            conv.bias = _copy(self.bias, self.bias, self.bias.requires_grad)
+            conv.bias = copy_as_parameter(self.bias, self.bias, self.bias.requires_grad)
         return conv.train(self.training)
 
     def _plain(self, options: dict[str, Any]) -> nn.Conv2d:
@@ -221,16 +208,6 @@ def _forward(layer: AtomConv2d, x: Tensor) -> Tensor:
     y, plan = convolve(x, layer.atoms, layer.coefficients, layer.bias, *options, algorithm)
     layer.note_plan(plan, y.requires_grad)
     return y
-
-
-def is_timms(module: object, name: str) -> bool:
-    """Whether it is of timm's class `name`. A model of the user's own need not import timm."""
-    return type(module).__name__ == name and type(module).__module__.startswith("timm.")
-
-
-def _copy(values: Tensor, like: Tensor, trains: bool) -> nn.Parameter:
-    copy = values.detach().to(like, copy=True, memory_format=torch.contiguous_format)
-    return nn.Parameter(copy, trains)
 
 
 def _frame(m: int, taps: int) -> Tensor:

@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from dnc_ext.layers.atom_conv import AtomConv2d, is_timms
+from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.atom_linear import AtomLinear, AtomPointwise
+from dnc_ext.layers.replacing import is_timms
 from dnc_ext.layers.steps import Packing, run_norm, run_packed, run_stem
 from dnc_ext.layers.tracing import is_frozen_norm, is_packable, is_watched
 from dnc_ext.layers.updated import UpdatedLayer
@@ -18,8 +20,9 @@ from dnc_ext.ops.norm import Window
 
 ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
+CONVOLUTIONS = (nn.Conv2d, AtomConv2d, AtomPointwise)
 # Modules that never write to their input.
-READERS = (nn.Conv2d, AtomConv2d, nn.Linear, nn.BatchNorm2d, nn.GroupNorm, nn.Identity)
+READERS = (*CONVOLUTIONS, nn.Linear, AtomLinear, nn.BatchNorm2d, nn.GroupNorm, nn.Identity)
 POOLS = (nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d)
 
 
@@ -45,7 +48,7 @@ class Chains:
     def _join_layer(self, layer: fx.Node) -> None:
         """layer → norm [→ add] [→ ReLU], or layer [→ ReLU or GELU]."""
         chain, norm, residual = [layer], None, None
-        convolves = type(self._module(layer)) is not nn.Linear
+        convolves = type(self._module(layer)) in CONVOLUTIONS
         if convolves and (node := self._next(chain)) and self._is_norm(node):
             chain.append(norm := node)
             residual = self._take_add(chain)
@@ -143,7 +146,7 @@ class Chains:
         module = self._module(node)
         if isinstance(module, UpdatedLayer) and not is_watched(module.base):
             module = module.base
-        return "step" in node.meta or type(module) in (nn.Conv2d, AtomConv2d)
+        return "step" in node.meta or type(module) in CONVOLUTIONS
 
     def _is_relu(self, node: fx.Node) -> bool:
         return type(self._module(node)) is nn.ReLU or _calls(node, RELUS)

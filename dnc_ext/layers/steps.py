@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.atom_linear import AtomLinear
 from dnc_ext.ops.conv.kernel import Plan
 from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
@@ -30,6 +31,15 @@ class Packing:
     precision: str = "float32"  # of our kernels' products
     caches: dict[nn.Module, FilterCache] = field(default_factory=dict)
     ran: dict[nn.Module, str] = field(default_factory=dict)  # each layer's kernel in this call
+    composed: dict[nn.Module, Tensor] = field(default_factory=dict)  # if the weights are fixed
+
+    def weight(self, module: Any) -> Tensor:
+        """An `AtomLinear` composes its weight at each read, which fixed weights need only once."""
+        if not (self.fixed and isinstance(module, AtomLinear)) or torch.is_grad_enabled():
+            return module.weight
+        if module not in self.composed:
+            self.composed[module] = module.weight
+        return self.composed[module]
 
     @property
     def coarse(self) -> bool:
@@ -73,8 +83,9 @@ def _packed(
     packing: Packing, module: Any, x: Tensor, norm: Any, residual: Any, activation: str | None
 ) -> Twins | None:
     """None where torch must do it, if only to raise its own error."""
-    linear, divided = type(module) is nn.Linear, type(module) is AtomConv2d
-    weight, atoms = (module.coefficients, module.atoms) if divided else (module.weight, None)
+    linear, divided = type(module) in (nn.Linear, AtomLinear), type(module) is AtomConv2d
+    cache = packing.caches.setdefault(module, FilterCache(packing.fixed))
+    weight, atoms = (module.coefficients, module.atoms) if divided else (packing.weight(module), None)
     norm = None if norm is None else _norm_of(norm)
     bias, (channels, sources, *_) = module.bias, weight.shape
     vectors = [v for v in (bias, *(norm or ())[:4]) if v is not None]
@@ -93,8 +104,11 @@ def _packed(
     shape = images, channels, *form.out_size(size)
     if min(shape) < 1 or (residual is not None and residual.shape != shape):
         return None
-    cache = packing.caches.setdefault(module, FilterCache(packing.fixed))
-    layer = Layer(form, cache, activation, packing.sample(images), packing.coarse)
+    if isinstance(module, AtomLinear):
+        sample = packing.sample(len(x)) * images * shape[2] * shape[3] // len(x)  # pixels
+    else:
+        sample = packing.sample(images) if divided else 0
+    layer = Layer(form, cache, activation, sample, packing.coarse)
     y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = form.kernel
     if divided:

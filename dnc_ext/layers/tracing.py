@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from dnc_ext.layers.atom_conv import AtomConv2d, is_timms
+from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.atom_linear import AtomLinear, AtomPointwise
+from dnc_ext.layers.replacing import is_timms
 from dnc_ext.layers.updated import UpdatedLayer
 from dnc_ext.ops.private_torch import has_global_hooks, has_hooks
 
@@ -33,7 +35,7 @@ def is_watched(module: nn.Module) -> bool:
 
 def is_packable(module: Any) -> bool:
     """A dense convolution or a linear layer, which `packed_conv` can run."""
-    if type(module) is nn.Linear:
+    if type(module) in (nn.Linear, AtomLinear, AtomPointwise):
         channels = module.in_features, module.out_features
     elif type(module) in (nn.Conv2d, AtomConv2d):
         if module.groups > 1 or module.padding_mode != "zeros" or isinstance(module.padding, str):

@@ -25,7 +25,7 @@ ATTRIBUTE = "_dnc_info"
 class ClosedForm:
     """Coefficients that follow from the source kernel as soft(K·atomsᵀ, l1)."""
 
-    atoms: Tensor  # (m, kh·kw) on the CPU, as they were before any training
+    atoms: Tensor | None  # (m, kh·kw) on the CPU, before any training; None for the identity
     l1: float
     digest: str  # of the coefficients, to notice if they change; never written to a file
 

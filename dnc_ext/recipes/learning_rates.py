@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dnc_ext.adapt.bands import added_weight
 from dnc_ext.adapt.division import spatial_convolutions
-from dnc_ext.layers import AtomConv2d
+from dnc_ext.layers import AtomLayer
 from dnc_ext.models import input_spec_of
 from dnc_ext.training.recipe import Recipe
 
@@ -59,7 +59,7 @@ def _band_size(model: nn.Module, stem: Tensor) -> float:
 
 def scaled_adam(model: nn.Module, parameters: list[nn.Parameter], rate: Tensor) -> torch.optim.Adam:
     """`rate` is that of late scales and biases. The others follow it, in a CUDA graph too."""
-    atoms = {layer.atoms for layer in model.modules() if isinstance(layer, AtomConv2d)}
+    atoms = {layer.atoms for layer in model.modules() if isinstance(layer, AtomLayer)}
     scale, early, groups = typical_scale(model), early_parameters(model), defaultdict(list)
     added = added_weight(model)
     for parameter in parameters:

@@ -9,7 +9,7 @@ import torch
 from matplotlib import colormaps
 from torch import Tensor, nn
 
-from dnc_ext.layers import AtomConv2d
+from dnc_ext.layers import AtomLayer
 from dnc_ext.report.inline import pixels_uri
 
 MAX_SHOWN = 64  # atoms of a layer
@@ -39,7 +39,7 @@ def atoms_of(model: nn.Module) -> dict[str, Tensor]:
     return {
         name.removesuffix(".base"): layer.atoms.detach().to("cpu", torch.float32, copy=True)
         for name, layer in model.named_modules()
-        if isinstance(layer, AtomConv2d)
+        if isinstance(layer, AtomLayer)
     }
 
 

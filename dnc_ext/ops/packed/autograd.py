@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.grad import conv2d_weight
 
+from dnc_ext.ops.blocks import estimated_weight_gradient
 from dnc_ext.ops.norm import Norm
 from dnc_ext.ops.packed import operators
 from dnc_ext.ops.packed.filters import FilterCache, Key
@@ -22,7 +23,8 @@ class Layer(NamedTuple):
     form: Form
     cache: FilterCache
     activation: str | None = None  # "gelu" goes with no norm and no residual
-    sample: int = 0  # the images that the atoms' gradient is estimated from, or 0 for all
+    # The images that the atoms' gradient is estimated from or, for a 1×1 weight's, the pixels.
+    sample: int = 0  # 0 for all
     coarse: bool = False  # whether the input's gradient may come from 8-bit products
 
 
@@ -103,7 +105,11 @@ class _PackedConv(torch.autograd.Function):
         found.update(zip(names, given, strict=True))
         if epilogue:
             found["norm_weight"], found["norm_bias"], found["bias"] = found["channels"].unbind()
-        if needs.weight:
+        if needs.weight and layer.sample:
+            pixels = x[:, :, :: form.stride_h, :: form.stride_w], found["sum"]
+            flat = (each.movedim(1, 3).flatten(0, 2) for each in pixels)
+            found["weight"] = estimated_weight_gradient(*flat, layer.sample).view_as(weight)
+        elif needs.weight:
             shape, steps = (*weight.shape[:2], *form[:2]), (form[2:4], form[4:6], form[6:8])
             grad_weight = conv2d_weight(x, shape, found["sum"], *steps)
             found["weight"] = grad_weight.reshape(weight.shape)
