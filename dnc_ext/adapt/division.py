@@ -68,7 +68,9 @@ def divide(
     kernels = {name: kernel_rows(conv) for name, conv in taken.items() if conv not in blocked}
     if not (taken or any(isinstance(module, AtomLayer) for module in model.modules())):
         counts = "; ".join(f"{why}: {count}" for why, count in Counter(skipped.values()).items())
-        why = f"every convolution is skipped ({counts})" if sources else "the model has no nn.Conv2d"
+        why = (
+            f"every convolution is skipped ({counts})" if sources else "the model has no nn.Conv2d"
+        )
         raise InputError(f"nothing to divide: {why}")
     for name, rows in kernels.items():
         if not rows.square().sum().isfinite():
@@ -170,7 +172,9 @@ def _measure(name: str, source: Any, layer: AtomLayer, rows: Tensor | None) -> L
     """
     codes, error = layer.coefficients.detach().flatten(0, 1), 0.0
     if rows is not None:
-        factors = (each.to(rows.device).double() for each in (codes, layer.atoms.detach().flatten(1)))
+        factors = (
+            each.to(rows.device).double() for each in (codes, layer.atoms.detach().flatten(1))
+        )
         lost = torch.addmm(rows.double(), *factors, alpha=-1).norm()
         error = (lost / rows.norm()).nan_to_num(0).item()  # a zero kernel loses nothing
     sparsity = 1 - codes.count_nonzero().item() / codes.numel()

@@ -76,9 +76,9 @@ class AtomLinear(nn.Module):
         """Why replacing `layer` would change what it computes, or None if it would not."""
         if isinstance(layer, nn.Linear):
             return hidden_behaviour(layer, nn.Linear)
-        if isinstance(layer, nn.Conv2d):
-            if (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1):
-                return hidden_behaviour(layer, nn.Conv2d)
+        pointwise = {"kernel_size": (1, 1), "padding": (0, 0), "groups": 1}
+        if isinstance(layer, nn.Conv2d) and pointwise.items() <= vars(layer).items():
+            return hidden_behaviour(layer, nn.Conv2d)
         return f"{type(layer).__name__} is neither an nn.Linear nor a dense 1×1 convolution"
 
     @staticmethod

@@ -85,7 +85,9 @@ def _packed(
     """None where torch must do it, if only to raise its own error."""
     linear, divided = type(module) in (nn.Linear, AtomLinear), type(module) is AtomConv2d
     cache = packing.caches.setdefault(module, FilterCache(packing.fixed))
-    weight, atoms = (module.coefficients, module.atoms) if divided else (packing.weight(module), None)
+    weight, atoms = (
+        (module.coefficients, module.atoms) if divided else (packing.weight(module), None)
+    )
     norm = None if norm is None else _norm_of(norm)
     bias, (channels, sources, *_) = module.bias, weight.shape
     vectors = [v for v in (bias, *(norm or ())[:4]) if v is not None]

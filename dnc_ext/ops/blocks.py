@@ -23,7 +23,9 @@ def estimated_weight_gradient(x: Tensor, grad: Tensor, count: int) -> Tensor:
     The rows are drawn by importance, as csrc/cpu/sample.cpp derives.
     """
     rows = {"x": x, "grad": grad}
-    sample = {f"{name}_sample": t.new_empty(count + 1, 1, 1, t.shape[1]) for name, t in rows.items()}
+    sample = {
+        f"{name}_sample": t.new_empty(count + 1, 1, 1, t.shape[1]) for name, t in rows.items()
+    }
     maps = {name: t.contiguous()[:, None, None] for name, t in rows.items()}
     native.launch("sample_images", **maps, **sample)
     return torch.mm(sample["grad_sample"].flatten(1).T, sample["x_sample"].flatten(1))

@@ -33,7 +33,8 @@ def train_a_little(model):
 
 
 @pytest.mark.parametrize(
-    ("shape", "atoms", "side"), [((16, 24), 64, 8), ((16, 24), 20, 4), ((12, 18), 64, 6), ((5, 7), 64, 1)]
+    ("shape", "atoms", "side"),
+    [((16, 24), 64, 8), ((16, 24), 20, 4), ((12, 18), 64, 6), ((5, 7), 64, 1)],
 )
 def test_dividing_loses_no_bit(shape, atoms, side):
     plain = nn.Linear(*shape)
@@ -50,7 +51,9 @@ def test_each_block_is_a_mix_of_the_atoms_and_only_they_get_a_gradient():
     true = torch.einsum("abk,kij,pbj->pai", *factors).flatten(1)
     torch.testing.assert_close(y := layer(x), true)
     y.square().sum().backward()
-    torch.testing.assert_close(layer.atoms.grad, *torch.autograd.grad(true.square().sum(), layer.atoms))
+    torch.testing.assert_close(
+        layer.atoms.grad, *torch.autograd.grad(true.square().sum(), layer.atoms)
+    )
     assert layer.coefficients.grad is None
 
 
