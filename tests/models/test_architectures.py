@@ -131,9 +131,9 @@ def test_names_without_weights_are_refused(name, message):
         load_backbone(name)
 
 
-def test_a_transformer_has_nothing_to_divide():
+def test_the_papers_method_has_nothing_to_divide_in_a_transformer():
     with pytest.raises(InputError, match=r"nothing to divide: every convolution is skipped"):
-        prepare(build("test_vit", pretrained=False))
+        prepare(build("test_vit", pretrained=False), "dc-9")
 
 
 @pytest.fixture
