@@ -81,9 +81,8 @@ def prepare(
     generator = torch.Generator().manual_seed(seed)
     layers: tuple[LayerReport, ...] = ()
     if chosen.divides:
-        layers = divide(
-            model, number, l1, seed=seed, algorithm=algorithm, linear=chosen.linear
-        ).layers
+        report = divide(model, number, l1=l1, seed=seed, algorithm=algorithm, linear=chosen.linear)
+        layers = report.layers
     origin = (chosen.divides and origin_of(model)) or Origin(method, source_fingerprint(model))
     ranks = {role: rank or number or 0 for role, rank in chosen.ranks.items()}
     updated = add_updates(model, chosen.update, ranks, generator)
