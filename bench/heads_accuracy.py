@@ -8,14 +8,13 @@ Finished runs are kept, so the same command goes on after a stop.
 import json
 import sys
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 
 from dnc_ext import conform, prepare, save_adapter
-from dnc_ext.commands.eval import run_scoring
+from dnc_ext.commands.eval import execute
 from dnc_ext.data import split_classes
 from dnc_ext.experiments.meta_train import MetaRun
 from dnc_ext.fewshot import wilcoxon
@@ -33,15 +32,19 @@ BOTH = [name + suffix for name in HEADS for suffix in ("", "+tdm")]
 class Runs:
     def __init__(self, data, out):
         self.out, self.split = out, split_classes(data, (12, 5, 5))
-        self.job = MetaTrain(data=data, out=out, split=(12, 5, 5), ways=5, queries=5, episodes=1000)
+        self.job = MetaTrain.of(
+            data=data, out=out, split=(12, 5, 5), ways=5, queries=5, episodes=1000
+        )
 
     def result(self, title, head, *, reload=False, **settings):
         """Each test episode's accuracy, "untrained" and "trained", by shots."""
         model, record = (self.out / f"{title}-{head}.{end}" for end in ("safetensors", "json"))
         if not record.exists():
-            run = MetaRun(replace(self.job, head=head, **settings))
+            run = MetaRun(self.job.changed(head=head, **settings))
             run.split = self.split  # the same images, already decoded
-            if run.job.method == "frozen" and head.endswith("+tdm"):  # it starts as the plain head
+            if run.job.training.method == "frozen" and head.endswith(
+                "+tdm"
+            ):  # it starts as the plain head
                 found = self.result(title, head.removesuffix("+tdm"), **settings)
             else:
                 found = {"untrained": accuracies(run.score())}
@@ -49,8 +52,8 @@ class Runs:
             run.save(model)
             found["trained"] = accuracies(scores := run.score())
             if reload:
-                job = Eval(data=self.job.data, head=str(model), episodes=self.job.episodes)
-                again = run_scoring(job)["accuracy"]
+                job = Eval(data=self.job.data, head=str(model), episodes=self.job.training.episodes)
+                again = execute(job)["accuracy"]
                 assert all(again[shots]["mean"] == scores[shots].mean for shots in SHOTS)
                 print(f"{model.name} reloads to the same accuracy")
             found |= {"steps": training.steps, **training.findings}

@@ -10,9 +10,9 @@ def adapt(job: Adapt, show: Show) -> None:
 
     Example: dnc adapt photos --out leaves.safetensors --preset balanced
     """
-    from dnc_ext.commands.adapt import run_adapting
+    from dnc_ext.commands.adapt import execute
 
-    if result := run_adapting(job):
+    if result := execute(job):
         show(result, "")
 
 
@@ -21,9 +21,9 @@ def suggest(job: Suggest, show: Show) -> None:
 
     Example: dnc suggest photos --adapter leaves.safetensors --labels first.csv --out second.csv
     """
-    from dnc_ext.commands.suggest import run_suggesting, suggestions_csv
+    from dnc_ext.commands.suggest import execute, suggestions_csv
 
-    result = run_suggesting(job)
+    result = execute(job)
     show(result, "" if job.out else suggestions_csv(result))
 
 
@@ -32,9 +32,9 @@ def check(job: Check, show: Show) -> None:
 
     Example: dnc check labeled --adapter leaves.safetensors --out check.html
     """
-    from dnc_ext.commands.check import run_checking
+    from dnc_ext.commands.check import execute
 
-    result = run_checking(job)
+    result = execute(job)
     show(result, check_text(result))
 
 
@@ -43,9 +43,9 @@ def predict(job: Predict, show: Show) -> None:
 
     Example: dnc predict photos --support labeled --adapter leaves.safetensors --out classes.csv
     """
-    from dnc_ext.commands.predict import predictions_csv, run_predicting
+    from dnc_ext.commands.predict import execute, predictions_csv
 
-    result = run_predicting(job)
+    result = execute(job)
     show(result, "" if job.out else predictions_csv(result))
 
 
@@ -54,9 +54,9 @@ def finetune(job: Finetune, show: Show) -> None:
 
     Example: dnc finetune labeled --adapter leaves.safetensors --out tuned.safetensors
     """
-    from dnc_ext.commands.finetune import run_finetuning
+    from dnc_ext.commands.finetune import execute
 
-    if result := run_finetuning(job):
+    if result := execute(job):
         show(
             result,
             f"Balanced accuracy on {len(result['held_out']):,} held-out images: "
@@ -70,9 +70,9 @@ def map_(job: Map, show: Show) -> None:
 
     Example: dnc map scene.tif --adapter tiles.safetensors --support labeled --out cover.tif
     """
-    from dnc_ext.commands.map import run_mapping
+    from dnc_ext.commands.map import execute
 
-    show(run_mapping(job), "")
+    show(execute(job), "")
 
 
 def embed(job: Embed, show: Show) -> None:
@@ -80,9 +80,9 @@ def embed(job: Embed, show: Show) -> None:
 
     Example: dnc embed photos --adapter leaves.safetensors --out features.npz
     """
-    from dnc_ext.commands.embed import run_embedding
+    from dnc_ext.commands.embed import execute
 
-    show(run_embedding(job), "")
+    show(execute(job), "")
 
 
 def export(job: Export, show: Show) -> None:
@@ -90,9 +90,9 @@ def export(job: Export, show: Show) -> None:
 
     Example: dnc export --adapter leaves.safetensors --support labeled --out leaves.onnx
     """
-    from dnc_ext.commands.export import run_exporting
+    from dnc_ext.commands.export import execute
 
-    result = run_exporting(job)
+    result = execute(job)
     show(result, verification_table(result["verified"]) if result["verified"] else "")
 
 

@@ -1,8 +1,8 @@
-"""Makes a command of a function that takes a job's record: each field becomes a flag."""
+"""Makes a command of a function that takes a job's record: each setting becomes a flag."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from functools import partial
 from inspect import Parameter, Signature, get_annotations
 from typing import Annotated, Any, get_args, get_origin
@@ -13,17 +13,17 @@ from dnc_ext.cli.printing import Show, show_result
 from dnc_ext.cli.threads import bound_threads
 from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.errors import DncError, InputError, out_of_memory
-from dnc_ext.settings import JobSettings
+from dnc_ext.settings.record import Job
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 
 
 def with_flags(function: Callable[[Any, Show], None]) -> Callable[..., None]:
-    kind: type[JobSettings] = get_annotations(function)["job"]
-    known = {each.name: each for each in fields(kind)}
+    kind: type[Job] = get_annotations(function)["job"]
+    known = kind.settings()
 
     def command(as_json: bool, **values: Any) -> None:
-        job = kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+        job = kind.of(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
         Outputs(job)  # a refusal does not wait for torch's import
         bound_threads()
         try:
@@ -39,8 +39,8 @@ def with_flags(function: Callable[[Any, Show], None]) -> Callable[..., None]:
             raise DncError(f"out of memory; try a smaller {flags}") from error
 
     # A record's own settings come before those that it shares.
-    order = dict.fromkeys(name for base in kind.__mro__ for name in get_annotations(base))
-    parameters = [_parameter(known[name]) for name in order if name in known]
+    order = sorted(known, key=lambda name: name not in get_annotations(kind))
+    parameters = [_parameter(known[name]) for name in order]
     as_json = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json)
     vars(command)["__signature__"] = Signature([*parameters, as_json])  # what typer reads
     command.__doc__, command.__annotations__ = function.__doc__, {}

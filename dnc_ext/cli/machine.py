@@ -22,9 +22,9 @@ def tune(job: Tune, show: Show) -> None:
 
     Example: dnc tune --model convnext_tiny --size 128
     """
-    from dnc_ext.commands.tune import run_tuning
+    from dnc_ext.commands.tune import execute
 
-    result = run_tuning(job)
+    result = execute(job)
     winners = result["winners"]
     show(result, _section("Faster than cuDNN", winners) if winners else "cuDNN won everywhere\n")
 

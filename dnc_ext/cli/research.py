@@ -15,9 +15,9 @@ def run(job: research.Run, show: Show) -> None:
 
     Example: dnc run eurosat --out run --unlabeled 1350 --size 64 --steps 150
     """
-    from dnc_ext.commands.run import run_job
+    from dnc_ext.commands.run import execute
 
-    if result := run_job(job):
+    if result := execute(job):
         before, after = result["accuracy"].values()
         text = accuracy_table(result, {"Source model": before, "Adapted": after})
         if groups := result["evaluation"].get("groups"):
@@ -30,11 +30,11 @@ def eval(job: research.Eval, show: Show) -> None:
 
     Example: dnc eval leaves --adapter leaves.safetensors --ways 3
     """
-    from dnc_ext.commands.eval import run_scoring
+    from dnc_ext.commands.eval import execute
 
-    result = run_scoring(job)
-    rows = {"Source model": result["source"]} if job.adapter else {}
-    rows["Adapted" if job.adapter else "Accuracy"] = result["accuracy"]
+    result = execute(job)
+    rows = {"Source model": result["source"]} if job.network.adapter else {}
+    rows["Adapted" if job.network.adapter else "Accuracy"] = result["accuracy"]
     show(result, accuracy_table(result, rows))
 
 
@@ -49,9 +49,9 @@ def benchmark(job: research.Benchmark, show: Show) -> None:
         text = path.read_text(encoding="utf-8-sig")
     if job.show:
         return show({"grid": text}, text)
-    from dnc_ext.experiments.benchmark import run_grid
+    from dnc_ext.experiments.benchmark import execute
 
-    return run_grid(job, text, show)
+    return execute(job, text, show)
 
 
 def meta_train(job: research.MetaTrain, show: Show) -> None:
@@ -59,9 +59,9 @@ def meta_train(job: research.MetaTrain, show: Show) -> None:
 
     Example: dnc meta-train leaves --out run --head frn+tdm --method atoms --size 64
     """
-    from dnc_ext.experiments.meta_train import run_meta_training
+    from dnc_ext.experiments.meta_train import execute
 
-    result = run_meta_training(job)
+    result = execute(job)
     rows = {title.capitalize(): scores for title, scores in result["accuracy"].items()}
     show(result, accuracy_table(result, rows))
 
@@ -71,9 +71,9 @@ def pretrain(job: research.Pretrain, show: Show) -> None:
 
     Example: dnc pretrain miniImageNet --out resnet10.safetensors
     """
-    from dnc_ext.experiments.pretrain import run_pretraining
+    from dnc_ext.experiments.pretrain import execute
 
-    if result := run_pretraining(job):
+    if result := execute(job):
         text = f"Loss in the last epoch: {result['loss']:.3f}\n"
         if held := result["held_out"]:
             text += f"Accuracy on {held['images']:,} held-out images: {held['accuracy']:.1f}%; "
@@ -86,9 +86,9 @@ def explain(job: research.Explain, show: Show) -> None:
 
     Example: dnc explain leaves --head run/model.safetensors --out episode.png
     """
-    from dnc_ext.experiments.explain import run_explaining
+    from dnc_ext.experiments.explain import execute
 
-    show(run_explaining(job), "")
+    show(execute(job), "")
 
 
 def compare(job: research.Compare, show: Show) -> None:

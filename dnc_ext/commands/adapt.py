@@ -24,8 +24,9 @@ from dnc_ext.recipes.neighbors.advice import check_support
 from dnc_ext.recipes.neighbors.outside import Outside
 from dnc_ext.recipes.unlabeled import bank_of, check_advice, check_protocol, surveyed
 from dnc_ext.report import atoms_of
-from dnc_ext.settings import Adapting, Bands, Conforming, Preparing
-from dnc_ext.settings.everyday import Adapt, MakingAdapter
+from dnc_ext.settings.everyday import Adapt
+from dnc_ext.settings.groups import Adapting, Network
+from dnc_ext.settings.research import Run
 from dnc_ext.training import reusing_memory
 
 log = logging.getLogger(__name__)
@@ -36,18 +37,18 @@ class Adaptation(NamedTuple):
     source_atoms: dict[str, Tensor]  # as they were before training
 
 
-def run_adapting(job: Adapt) -> dict[str, Any] | None:
+def execute(job: Adapt) -> dict[str, Any] | None:
     """Writes the adapter. Under torchrun all ranks train, and all but rank 0 return None."""
     outputs = Outputs(job)
-    check_names(job, job.algorithm)
-    with joined(job.device) as device:
-        if len(images := load_images(str(job.data), **job.given(Bands))) < 2:
+    check_names(job.adapting, job.algorithm)
+    with joined(job.network.device) as device:
+        if len(images := load_images(job.data, **job.reading.given())) < 2:
             raise InputError(f"{job.data} has one image, but training needs two")
         support = load_support(job.support, job) if job.support else None
         if support and job.skip_bad:
             support = support.readable()
         job = with_preset(job, images, device)
-        model = models.load_backbone(job.model, job.weights).to(device)
+        model = models.load_backbone(job.network.name, job.network.weights).to(device)
         result, _ = adapt_as_asked(job, model, images, support, skip_bad=job.skip_bad)
         if not distributed.leads():
             return None
@@ -56,42 +57,47 @@ def run_adapting(job: Adapt) -> dict[str, Any] | None:
     return result
 
 
-def check_names(job: Adapting, algorithm: str) -> None:
+def check_names(how: Adapting, algorithm: str) -> None:
     """Refuses what the record cannot without torch, before an image or a model is read."""
     check_algorithm(algorithm)
-    check_method(job.method, algorithm)
-    check_protocol(job.recipe, job.protocol or "paper")
-    if needs_source(job.recipe) and not job.source:
-        raise InputError(f"the recipe {job.recipe} needs --source, or that key: labeled images")
-    if job.source and not needs_source(job.recipe):
-        raise InputError(f"the recipe {job.recipe} takes no --source")
+    check_method(how.preparing.method, algorithm)
+    check_protocol(how.recipe, how.protocol or "paper")
+    if needs_source(how.recipe) and not how.source:
+        raise InputError(f"the recipe {how.recipe} needs --source, or that key: labeled images")
+    if how.source and not needs_source(how.recipe):
+        raise InputError(f"the recipe {how.recipe} takes no --source")
 
 
 def adapt_as_asked(
-    job: MakingAdapter,
+    job: Adapt | Run,
     model: nn.Module,
     images: ImageSet,
     support: ImageSet | None = None,
     **options: Any,
 ) -> Adaptation:
     """`adapt` for a command. Its source and teacher are loaded before any image is decoded."""
-    source = load_images(job.source).at_most(job.source_per_class) if job.source else None
+    how, plan = job.adapting, job.planning
+    source = load_images(how.source).at_most(how.source_per_class) if how.source else None
     if source and job.skip_bad:
         source = source.readable()
-    check_advice(job.recipe, job.teacher, job.teacher_size, support, job.max_images)
+    check_advice(how.recipe, plan.teacher, plan.teacher_size, support, plan.max_images)
     if support:
         check_support(support)
-    teacher = Outside(job.teacher, job.teacher_size, images) if job.teacher else None
+    teacher = Outside(plan.teacher, plan.teacher_size, images) if plan.teacher else None
     announce(job, model, teacher, len(images))
-    options.update(teacher=teacher, support=support, max_images=job.max_images)
-    done = adapt(job, model, images, source, job.checkpoint, job.algorithm, **options)
+    options.update(teacher=teacher, support=support, max_images=plan.max_images)
+    done = adapt(how, job.network, model, images, source, job.checkpoint, job.algorithm, **options)
     skipped = (path for part in (support, source) if part for path in part.skipped)
     done.result["skipped"] = list(dict.fromkeys([*done.result["skipped"], *skipped]))
-    return done
+    training = done.result["training"]
+    used = {name: training[name] for name in ("size", "steps", "flip", "rotate", "protocol")}
+    used |= {"precision": how.stepping.precision or "auto", "device": str(models.device_of(model))}
+    return done._replace(result=job.result(**used) | done.result)
 
 
 def adapt(
-    job: Adapting,
+    how: Adapting,
+    network: Network,
     model: nn.Module,
     unlabeled: ImageSet,
     source: ImageSet | None,
@@ -107,13 +113,13 @@ def adapt(
     `needed_later`, is refused before the first long stage, or with `skip_bad` left out of the
     training. No other image is decoded, unless `max_images` asks to look at them all.
     """
-    device, spec = models.device_of(model), unlabeled.input_spec(model, job.size, widen=True)
+    device, spec = models.device_of(model), unlabeled.input_spec(model, network.size, widen=True)
     check_size(model, spec.size)
     if source:
         as_labeled(source)
         source.require_room(spec, "give --source-per-class, or a smaller --size")
     shown = progress and distributed.leads()
-    bank = (unlabeled if max_images else bank_of(unlabeled, job.recipe)).read_as(spec)
+    bank = (unlabeled if max_images else bank_of(unlabeled, how.recipe)).read_as(spec)
     seconds: dict[str, float] = {}
     with timed(seconds, "decode"):
         # On every rank, so that none waits for another long enough to time out.
@@ -129,7 +135,7 @@ def adapt(
                 part.store(own, progress=shown)
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
-        division = prepare(model, algorithm=algorithm, **job.given(Preparing))
+        division = prepare(model, algorithm=algorithm, **how.preparing.given())
     total = division.total + added_values(model, spec)
     division = replace(division, trainable=trained_values(model, spec), total=total)
     source_atoms = atoms_of(model)
@@ -137,17 +143,17 @@ def adapt(
     kind = "well-spread" if max_images else "random"
     share = "" if len(bank) == count else f"a {kind} {len(bank):,} of "
     log.info(
-        f"Adapting {division.trainable:,} values of {job.model} on {share}{count:,} "
+        f"Adapting {division.trainable:,} values of {network.name} on {share}{count:,} "
         f"unlabeled images, at size {spec.size}, on {device}"
     )
     if spec.bands or spec.range or spec.frames:
         log.info(f"Reading {spec.described()}")
-    options = job.given(Conforming)
-    options.update(size=spec.size, seed=job.seed, source=source, max_images=max_images, **advice)
+    options = how.stepping.given()
+    options.update(recipe=how.recipe, protocol=how.protocol or "paper", seed=how.preparing.seed)
+    options.update(size=spec.size, source=source, max_images=max_images, **advice)
     with timed(seconds, "conform"), dropping_if_empty(checkpoint), reusing_memory():
         training = asdict(conform(model, bank, checkpoint=checkpoint, progress=progress, **options))
-    used = {name: training[name] for name in ("size", "steps", "flip", "rotate", "protocol")}
-    result = job.result(**used, precision=job.precision or "auto", device=str(device)) | {
+    result = {
         "input": spec.as_json(),
         "backend": backend,
         **{name: training[name] for name in ("precision", "kernels")},

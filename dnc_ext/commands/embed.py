@@ -12,7 +12,6 @@ from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.data import load_images
 from dnc_ext.errors import counted
 from dnc_ext.files import writing_atomically
-from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Embed
 
 FEATURES_FORMAT = 1
@@ -20,12 +19,12 @@ FEATURES_FORMAT = 1
 log = logging.getLogger(__name__)
 
 
-def run_embedding(job: Embed) -> dict[str, Any]:
+def execute(job: Embed) -> dict[str, Any]:
     """Writes the features file that docs/formats.md specifies."""
-    outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
-    spec = images.input_spec(model := ready_model(job))
+    outputs, images = Outputs(job), load_images(job.images, **job.reading.given())
+    spec = images.input_spec(model := ready_model(job.network))
     log.info(f"Embedding {counted(len(images), 'image')}, at size {spec.size}")
-    ((images, features, _),) = sets = embedded(job, model, images)
+    ((images, features, _),) = sets = embedded(job.encoding, model, images)
     with outputs.writing(), writing_atomically(job.out) as file:
         np.savez(
             file,

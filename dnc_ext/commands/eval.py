@@ -30,7 +30,7 @@ from dnc_ext.fewshot.heads import build_head, check_head
 from dnc_ext.inference.embedding import embed, map_shape
 from dnc_ext.inference.episode_classifiers import check_classifier
 from dnc_ext.inference.exposure import without_trained
-from dnc_ext.settings import Adapted, Bands, Labeled, Published
+from dnc_ext.settings.groups import Reading
 from dnc_ext.settings.research import Episodic, Eval, Splitting
 
 HEAD_PROTOCOL = {"episodes": 10_000, "queries": 16}
@@ -45,9 +45,9 @@ class Subject(NamedTuple):
     source: nn.Module | None  # the model without --adapter, with the same input
 
 
-def run_scoring(job: Eval) -> dict[str, Any]:
+def execute(job: Eval) -> dict[str, Any]:
     check_classifier(classifier := job.classifier or Splitting.classifier)
-    model, head, images, source = load_subject(job, job.adapter)
+    model, head, images, source = load_subject(job, job.encoding.skip_bad, job.reading)
     images = without_trained(model, images)
     given = {k: v for k, v in job.given().items() if k in ("ways", "queries", "episodes", "seed")}
     options = (HEAD_PROTOCOL if head else {"queries": QUERIES}) | given
@@ -60,8 +60,8 @@ def run_scoring(job: Eval) -> dict[str, Any]:
 
     def scores(network: nn.Module) -> dict[str, Score]:
         if head:
-            return evaluate_head(network, head, images, episodes, precision=job.precision)
-        return score(embed(network, images, precision=job.precision), episodes, classifier)
+            return evaluate_head(network, head, images, episodes, precision=job.encoding.precision)
+        return score(embed(network, images, precision=job.encoding.precision), episodes, classifier)
 
     result = result_of(job, model, classifier=None if head else classifier)
     result["accuracy"] = summaries(after := scores(model))
@@ -73,24 +73,25 @@ def run_scoring(job: Eval) -> dict[str, Any]:
     return result | {"images": counted, "evaluation": described(episodes)}
 
 
-def load_subject(job: Episodic, adapter: Path | None = None) -> Subject:
+def load_subject(job: Episodic, skip_bad: bool, reading: Reading | None = None) -> Subject:
     """The model and the head on the device, and the images to show them."""
-    name, file, head, seen = job.model, adapter, None, list[str]()
+    adapter = job.network.adapter
+    name, file, head, seen = job.network.model, adapter, None, list[str]()
     if job.head and (Path(job.head).suffix or Path(job.head).is_file()):
         head, seen, in_adapter = load_head(job.head)
-        if adapter or (not in_adapter and (name or job.weights)):
+        if adapter or (not in_adapter and (name or job.network.weights)):
             raise InputError(f"{job.head} brings the backbone that its head was trained on")
         name, file = (name, Path(job.head)) if in_adapter else (job.head, None)
     elif job.head:
         check_head(job.head)
     images = _images(job, seen)
-    if isinstance(job, Bands) and (bands := job.given(Bands)):
+    if reading and (bands := reading.given()):
         images = load_images(images, **bands)
-    whole = Adapted(model=name, adapter=file, weights=job.weights, size=job.size, device=job.device)
+    whole = job.network.changed(model=name, adapter=file)
     source = load_source(whole) if adapter else None
     model = ready_model(whole, copy.deepcopy(source))
     (images,) = alike(model, images)
-    if job.skip_bad:
+    if skip_bad:
         images = images.readable(images.input_spec(model))
     if source is not None:
         spec = models.input_spec_of(model).rgb()
@@ -105,8 +106,8 @@ def load_subject(job: Episodic, adapter: Path | None = None) -> Subject:
 
 
 def _images(job: Episodic, seen: Sequence[str]) -> ImageSet:
-    if job.labels:
-        images = load_images(job.data, **job.given(Labeled, Published))
+    if job.tables.labels:
+        images = load_images(job.data, layout=job.layout, **job.tables.given())
         if known := set(seen).intersection(images.classes):
             log.info(f"note: the head has seen {len(known)} of these classes, which --labels keeps")
         return images

@@ -15,11 +15,11 @@ from dnc_ext.settings.everyday import Export
 log = logging.getLogger(__name__)
 
 
-def run_exporting(job: Export) -> dict[str, Any]:
+def execute(job: Export) -> dict[str, Any]:
     outputs = Outputs(job)
     support = load_support(job.support, job) if job.support else None
     verify = sample(load_images(job.verify), MOST_VERIFIED) if job.verify else None
-    model, kind = ready_model(job), "onnx" if job.out.suffix.lower() == ".onnx" else "timm"
+    model, kind = ready_model(job.network), "onnx" if job.out.suffix.lower() == ".onnx" else "timm"
     if job.skip_bad:
         support = support and support.readable(support.input_spec(model))
         verify = verify and verify.readable((support or verify).input_spec(model))

@@ -1,7 +1,7 @@
 """`dnc finetune`."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from dnc_ext import distributed
@@ -11,27 +11,27 @@ from dnc_ext.commands.shared.stages import joined, ready_model, result_of, train
 from dnc_ext.commands.shared.support import load_support
 from dnc_ext.errors import InputError
 from dnc_ext.recipes import finetune
-from dnc_ext.settings import Preparing, Stepping
 from dnc_ext.settings.everyday import Finetune
+from dnc_ext.settings.groups import Preparing
 from dnc_ext.training import reusing_memory
 
 
-def run_finetuning(job: Finetune) -> dict[str, Any] | None:
+def execute(job: Finetune) -> dict[str, Any] | None:
     """Writes the adapter. Under torchrun all ranks train, and all but rank 0 return None."""
     outputs, method = Outputs(job), _method(job)
-    with joined(job.device) as device:
+    with joined(job.network.device) as device:
         images = load_support(job.labeled, job)
-        model = ready_model(replace(job, device=str(device)))
+        model = ready_model(job.network.changed(device=str(device)))
         spec = images.input_spec(model, widen=True)
         if job.skip_bad:
             images = images.readable(spec)
-        if not job.adapter:
+        if not job.network.adapter:
             prepare(model, method, seed=job.seed)
         logging.getLogger(__name__).info(
             f"Fine-tuning {trained_values(model, spec):,} values on {len(images):,} images of "
             f"{len(images.classes)} classes, on {device}"
         )
-        options = job.given(Stepping)
+        options = job.stepping.given()
         options.update(held_out=job.held_out, seed=job.seed)
         with dropping_if_empty(job.checkpoint), reusing_memory():
             outcome = finetune(model, images, checkpoint=job.checkpoint, **options)
@@ -44,13 +44,13 @@ def run_finetuning(job: Finetune) -> dict[str, Any] | None:
 
 
 def _method(job: Finetune) -> str:
-    if not job.adapter:
+    if not job.network.adapter:
         check_method(method := job.method or Preparing.method)
         return method
-    method = adapter_info(job.adapter).method or "divide"
+    method = adapter_info(job.network.adapter).method or "divide"
     if job.method not in (None, method):
         raise InputError(
-            f"{job.adapter} trains by the method {method}; for {job.method}, "
+            f"{job.network.adapter} trains by the method {method}; for {job.method}, "
             "leave out --adapter, or adapt with that method first"
         )
     return method

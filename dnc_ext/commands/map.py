@@ -14,16 +14,16 @@ from dnc_ext.report.cover import cover_png
 from dnc_ext.settings.everyday import Map
 
 
-def run_mapping(job: Map) -> dict[str, Any]:
+def execute(job: Map) -> dict[str, Any]:
     outputs, support = Outputs(job), load_support(job.support, job)
     with open_scene(job.scene) as scene:
-        model = ready_model(job)
+        model = ready_model(job.network)
         logging.getLogger(__name__).info(
             f"Mapping {scene.width:,}×{scene.height:,} pixels by {len(support):,} labeled images"
         )
         options: dict[str, Any] = {"tile": job.tile, "stride": job.stride, "reject": job.reject}
-        bands = job.bands or job.rgb
-        cover = map_scene(model, support, scene, bands=bands, precision=job.precision, **options)
+        bands, precision = job.reading.bands or job.reading.rgb, job.encoding.precision
+        cover = map_scene(model, support, scene, bands=bands, precision=precision, **options)
         picture = alike(model, support, as_image(scene, bands))[1].read(0, OVERVIEW_SIDE)
         contents = (
             cover.geotiff(scene),

@@ -15,7 +15,6 @@ from dnc_ext.errors import counted, warn
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.prediction import predictions, support_classes
-from dnc_ext.settings import Bands
 from dnc_ext.settings.everyday import Predict
 
 COLUMNS = "file", "class", "confidence", "runner_up", "unfamiliar"
@@ -24,18 +23,18 @@ DECIMALS = 4  # of a score
 log = logging.getLogger(__name__)
 
 
-def run_predicting(job: Predict) -> dict[str, Any]:
+def execute(job: Predict) -> dict[str, Any]:
     """Writes the CSV file and the sorted folder too, if the job names them."""
-    outputs, images = Outputs(job), load_images(job.images, **job.given(Bands))
+    outputs, images = Outputs(job), load_images(job.images, **job.reading.given())
     reunite(job, images)
-    support, model = load_support(job.support or job.images, job), ready_model(job)
+    support, model = load_support(job.support or job.images, job), ready_model(job.network)
     log.info(
         f"Classifying {counted(len(images), 'image')} by {len(support):,} labeled ones of "
         f"{len(support_classes(support)[0])} classes, at size {models.input_spec_of(model).size}"
     )
     if job.sort_into and job.sort_into.resolve().is_relative_to(job.images.resolve()):
         warn(f"{job.sort_into} lies in {job.images}, so later commands will see each image twice")
-    known, new = sets = embedded(job, model, support, images)
+    known, new = sets = embedded(job.encoding, model, support, images)
     found = predictions(known, new, reject=job.reject)
     if strange := int((found.unfamiliar > LIMIT).sum()):
         fate = "left without a class" if job.reject else "--reject leaves their class empty"

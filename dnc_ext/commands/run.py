@@ -27,7 +27,6 @@ from dnc_ext.inference import embed
 from dnc_ext.inference.checking import Sample, check_features, relatives
 from dnc_ext.inference.episode_classifiers import check_classifier
 from dnc_ext.report import report_page
-from dnc_ext.settings import Bands, Grouped, Published, Tolerant
 from dnc_ext.settings.research import Run
 
 # A digit that is cut in half, or mirrored, is another.
@@ -37,27 +36,28 @@ CHECKED_IMAGES, CHECKED_CLASSES = 1000, 200  # the most, in the check of all cla
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Run) -> dict[str, Any] | None:
+def execute(job: Run) -> dict[str, Any] | None:
     """Does the job, writes its files, and returns the content of result.json.
 
     Training comes before both scores, so that a run that resumes it repeats nothing long. Under
     torchrun all ranks train. Rank 0 alone then scores and writes; the others return None.
     """
     outputs = Outputs(job)
-    check_classifier(job.classifier)
-    check_names(job, job.algorithm)
-    with joined(job.device) as device:
+    check_classifier(job.splitting.classifier)
+    check_names(job.adapting, job.algorithm)
+    with joined(job.network.device) as device:
         if job.data:
-            images = load_images(job.data, **job.given(Grouped, Published, Bands, Tolerant))
+            options = job.tables.given() | job.reading.given()
+            images = load_images(job.data, layout=job.layout, skip_bad=job.skip_bad, **options)
         else:
-            images, job = load_digits(), replace(job, **FOR_DIGITS | job.given())
-        unlabeled, labeled = split_images(images, job.unlabeled)
+            images, job = load_digits(), job.filled(**FOR_DIGITS)
+        unlabeled, labeled = split_images(images, job.splitting.unlabeled)
         as_labeled(labeled)
         aside = f"with {len(unlabeled):,} of {len(images):,} images set aside by --unlabeled, "
         with in_context(aside, "; for smaller episodes, use dnc adapt and then dnc eval"):
             episodes = fitting_episodes(labeled)
         job = with_preset(job, unlabeled, device)
-        source = models.load_backbone(job.model, job.weights)
+        source = models.load_backbone(job.network.name, job.network.weights)
         model = copy.deepcopy(source).to(device)
         result, source_atoms = adapt_as_asked(job, model, unlabeled, needed_later=labeled)
         if not distributed.leads():
@@ -67,13 +67,15 @@ def run_job(job: Run) -> dict[str, Any] | None:
     with timed(result["seconds"], "evaluate"):
         size, labeled = result["settings"]["size"], labeled.read_as(models.input_spec_of(model))
         before, after = (embed(each, labeled, size=size) for each in (source.to(device), model))
-        scores = [score(features, episodes, job.classifier) for features in (before, after)]
+        scores = [
+            score(features, episodes, job.splitting.classifier) for features in (before, after)
+        ]
         result["check"] = checks(labeled, source=before, adapted=after)
     result |= compared(source=scores[0], adapted=scores[1])
     result["worse"] = worse(result["gain"])
     result["images"] |= {"labeled": len(labeled), "classes": labeled.classes}
     result["skipped"] += images.skipped
-    result["evaluation"] = {"classifier": job.classifier} | described(episodes)
+    result["evaluation"] = {"classifier": job.splitting.classifier} | described(episodes)
     adapter_file, result_file, report_file = job.files
     with outputs.writing():
         save_adapter(model, adapter_file)

@@ -19,7 +19,7 @@ from dnc_ext.training.student import Student
 VIEWS = (1, 2, 2 + 3 / 8, 4)  # for each image of a step: alone, in pairs, with anchors, and beyond
 
 
-def run_tuning(job: Tune) -> dict[str, Any]:
+def execute(job: Tune) -> dict[str, Any]:
     device = choose_device(job.device)
     if native.backend(device) != "cuda":
         raise InputError(f"only a CUDA GPU needs tuning, and the device is {device}")

@@ -19,7 +19,7 @@ from dnc_ext.settings.research import Benchmark
 log = logging.getLogger(__name__)
 
 
-def run_grid(job: Benchmark, text: str, show: Callable[[dict[str, Any], str], None]) -> None:
+def execute(job: Benchmark, text: str, show: Callable[[dict[str, Any], str], None]) -> None:
     """Checks all the cells, does the unfinished ones, writes the tables, and shows them.
 
     Under torchrun each rank does whole cells, and there is no process group. Rank 0 waits for the

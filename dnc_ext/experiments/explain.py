@@ -43,8 +43,8 @@ def explain(head: Head, maps: Tensor) -> Explanation:
     return Explanation(weights.cpu(), plain, weighted, head(support, query).argmax(1).cpu())
 
 
-def run_explaining(job: Explain) -> dict[str, Any]:
-    outputs, (model, head, images, _) = Outputs(job), load_subject(job)
+def execute(job: Explain) -> dict[str, Any]:
+    outputs, (model, head, images, _) = Outputs(job), load_subject(job, job.skip_bad)
     if head is None or head.tdm is None:
         raise InputError(f"the head {job.head} has no TDM, and so no channel weights to draw")
     labels, spec = images.labeling.indices, images.input_spec(model)

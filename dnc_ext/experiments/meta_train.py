@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from dnc_ext.recipes.episodic import (
     check_curriculum,
     validation_episodes_of,
 )
-from dnc_ext.settings import Precise, Preparing
+from dnc_ext.settings.groups import Preparing
 from dnc_ext.settings.research import FROZEN, MetaTrain
 from dnc_ext.training import Training, reusing_memory
 
@@ -45,40 +45,43 @@ def curriculum_of(job: MetaTrain, classes: int) -> Curriculum:
     """The published one, with no more ways than there are training `classes`."""
     ways, epochs, stages = FROM_SCRATCH[str(job.backbone)] if job.from_scratch else PRETRAINED
     ways = PETS_WAYS if job.layout == "pets" else ways
-    ways = min(classes, ways * 3 // 2 if job.shots == 1 else ways)
+    ways = min(classes, ways * 3 // 2 if job.training.shots == 1 else ways)
     ways, epochs = job.given().get("ways", ways), job.given().get("epochs", epochs)
-    return Curriculum(ways, job.shots, job.queries, epochs, stages, VALIDATE_EVERY)
+    return Curriculum(
+        ways, job.training.shots, job.training.queries, epochs, stages, VALIDATE_EVERY
+    )
 
 
 class MetaRun:
     """Building one refuses all that it can without long work."""
 
     def __init__(self, job: MetaTrain) -> None:
-        check_head(job.head)
-        if job.method not in (None, FROZEN):
-            check_method(str(job.method))
-        self.job, self.device = job, choose_device(job.device)
+        how = job.training
+        check_head(how.head)
+        if how.method not in (None, FROZEN):
+            check_method(str(how.method))
+        self.job, self.device = job, choose_device(job.network.device)
         self.split = split_classes(job.data, job.split, seed=job.split_seed, layout=job.layout)
         self.seconds: dict[str, float] = {}
         if job.from_scratch:
-            self.model = untrained(str(job.backbone), job.seed)
+            self.model = untrained(str(job.backbone), how.seed)
         else:
-            self.model = ready_model(replace(job, model=job.backbone))
-        spec = self.split.train.input_spec(self.model, job.size)
+            self.model = ready_model(job.network.changed(model=job.backbone))
+        spec = self.split.train.input_spec(self.model, job.network.size)
         models.record_input_spec(self.model, spec)
         self.size = spec.size
-        cached = self.split if job.method == FROZEN else self.split[1:]
+        cached = self.split if how.method == FROZEN else self.split[1:]
         channels = map_shape(self.model, self.size, images=max(map(len, cached)))[0]
-        self.head = build_head(job.head, channels, job.seed)
+        self.head = build_head(how.head, channels, how.seed)
         if self.head.tdm and not job.from_scratch:
             self.head.tdm.neutralize()
         self.curriculum = curriculum_of(job, len(self.split.train.classes))
-        check_curriculum(self.curriculum, self.head, self.split.train, job.seed, job.learning_rate)
-        self.train_size = self.size * (1 if job.method == FROZEN else OVERSIZE)
+        check_curriculum(self.curriculum, self.head, self.split.train, how.seed, how.learning_rate)
+        self.train_size = self.size * (1 if how.method == FROZEN else OVERSIZE)
         self.split.train.require_room(self.train_size)
-        validation_episodes_of(self.split.val, job.shots, 2)
+        validation_episodes_of(self.split.val, how.shots, 2)
         ways = min(TEST_WAYS, max(2, len(self.split.test.classes)))
-        protocol = HEAD_PROTOCOL | {"ways": ways, "episodes": job.episodes}
+        protocol = HEAD_PROTOCOL | {"ways": ways, "episodes": how.episodes}
         self.episodes = draw_episodes(self.split.test, (1, 5), **protocol)
 
     def run(self, checkpoint: Path, progress: bool = True) -> tuple[Scores, Training, Scores]:
@@ -95,7 +98,7 @@ class MetaRun:
             return evaluate_head(model, head, self.split.test, self.episodes, progress=progress)
 
     def train(self, checkpoint: Path, progress: bool = True) -> Training:
-        job, (train, val, _) = self.job, self.split
+        job, how, (train, val, _) = self.job, self.job.training, self.split
         _choose_what_trains(self.model.to(self.device), job)
         with timed(self.seconds, "train"), dropping_if_empty(checkpoint), reusing_memory():
             return meta_train(
@@ -104,10 +107,10 @@ class MetaRun:
                 train,
                 val,
                 pretrained=not job.from_scratch,
-                validation_episodes=max(2, job.episodes // 10),
-                learning_rate=job.learning_rate,
-                seed=job.seed,
-                **job.given(Precise),
+                validation_episodes=max(2, how.episodes // 10),
+                learning_rate=how.learning_rate,
+                seed=how.seed,
+                precision=how.precision or "auto",
                 checkpoint=checkpoint,
                 progress=progress,
                 **asdict(self.curriculum),
@@ -118,7 +121,7 @@ class MetaRun:
         save_with_head(self.model, self.head, path, seen=seen)
 
 
-def run_meta_training(job: MetaTrain) -> dict[str, Any]:
+def execute(job: MetaTrain) -> dict[str, Any]:
     """Does the job, writes its two files, and returns the content of result.json."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError(
@@ -128,9 +131,9 @@ def run_meta_training(job: MetaTrain) -> dict[str, Any]:
     outputs, run = Outputs(job), MetaRun(job)
     plan, counts = run.curriculum, "/".join(str(len(images.classes)) for images in run.split)
     logging.getLogger(__name__).info(
-        f"Training {job.head} on {models.architecture_of(run.model)} for {plan.epochs} epochs of "
-        f"{plan.ways}-way {plan.shots}-shot episodes, with {counts} classes, at size {run.size}, "
-        f"on {run.device}"
+        f"Training {job.training.head} on {models.architecture_of(run.model)} for {plan.epochs} "
+        f"epochs of {plan.ways}-way {plan.shots}-shot episodes, with {counts} classes, "
+        f"at size {run.size}, on {run.device}"
     )
     before, training, after = run.run(job.checkpoint)
     result = result_of(job, run.model, device=str(run.device), **asdict(plan)) | {
@@ -147,9 +150,9 @@ def run_meta_training(job: MetaTrain) -> dict[str, Any]:
 
 
 def _choose_what_trains(model: nn.Module, job: MetaTrain) -> None:
-    if job.method == FROZEN:
+    if job.training.method == FROZEN:
         if not origin_of(model):  # so that it is saved as an adapter, without its weights
             note(model, origin=Origin(None, source_fingerprint(model)))
         model.requires_grad_(False)
-    elif not (job.from_scratch or job.adapter):
-        prepare(model, job.method or Preparing.method, seed=job.seed)
+    elif not (job.from_scratch or job.network.adapter):
+        prepare(model, job.training.method or Preparing.method, seed=job.training.seed)

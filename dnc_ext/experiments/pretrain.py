@@ -17,7 +17,7 @@ from dnc_ext.training.recipe import Settings
 from dnc_ext.training.student import Student
 
 
-def run_pretraining(job: Pretrain) -> dict[str, Any] | None:
+def execute(job: Pretrain) -> dict[str, Any] | None:
     """Resumes from the job's checkpoint, if any, and removes it once the file is written.
 
     Under torchrun all ranks train. Rank 0 alone then writes and scores; the others return None.

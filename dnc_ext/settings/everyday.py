@@ -3,99 +3,82 @@
 from pathlib import Path
 
 from dnc_ext.errors import InputError
-from dnc_ext.settings import (
-    COUNT,
-    DEFAULT_MODEL,
-    HELD_OUT,
-    MOST_IMAGES,
-    SEED,
-    Adapted,
+from dnc_ext.settings import COUNT, HELD_OUT, SEED, between
+from dnc_ext.settings.groups import (
+    ALGORITHM,
+    NETWORK_TO_ADAPT,
+    SKIP_BAD,
+    UNGROUPED_TABLES,
     Adapting,
-    Bands,
-    Embedding,
-    Grouped,
-    Kernels,
-    Labeled,
+    Encoding,
+    Network,
+    Planning,
+    Reading,
     Stepping,
-    Tolerant,
-    WritingWeights,
-    argument,
-    between,
-    flag,
-    one_of,
-    required,
+    Tables,
 )
-from dnc_ext.settings.presets import PRESETS
+from dnc_ext.settings.record import Job, argument, flag, group, required
 
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
 SUGGESTIONS = between(1, 1000)
 
 
-class MakingAdapter(Tolerant, Bands, Adapting, Kernels, WritingWeights):
-    """What `dnc adapt` and `dnc run` share."""
+class Adapt(Job):
+    suffixes = (".safetensors",)
 
-    data: Path | None = argument("Any tree of images.", metavar="IMAGES")
+    data: Path = argument("Any tree of images.", metavar="IMAGES")
     out: Path = required("The .safetensors file to write.", "FILE")
-    preset: str | None = flag(
-        None, "quick, balanced or best: picks what no flag has set.", one_of(*PRESETS)
-    )
-    model: str = flag(None, "A name or a weights file. Default: the preset's, or ResNet-18.")
-    teacher: str | None = flag(
-        None, "A model, or a .npz of its features, that helps to teach; or none.", metavar="MODEL"
-    )
-    teacher_size: int | None = flag(None, "Its input size. Default: up to 224.", between(8, 1024))
-    max_images: int | None = flag(
-        None,
-        "Look at every image, and train on so many, well spread. Default: a random 4,096.",
-        between(2, MOST_IMAGES),
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        preset = PRESETS[self.preset] if self.preset and not self.weights else None
-        object.__setattr__(self, "model", self.model or (preset.model if preset else DEFAULT_MODEL))
-
-    def validate(self) -> None:
-        if self.source_per_class and not self.source:
-            raise InputError("--source-per-class needs --source")
-
-
-class Adapt(MakingAdapter, Labeled):
     support: Path | None = flag(
         None, "Labeled images, which choose how much of the change is kept.", metavar="DIR"
     )
+    skip_bad: bool = SKIP_BAD
+    algorithm: str = ALGORITHM
+    planning: Planning = group(Planning)
+    network: Network = NETWORK_TO_ADAPT
+    reading: Reading = group(Reading)
+    adapting: Adapting = group(Adapting)
+    tables: Tables = UNGROUPED_TABLES
 
     def validate(self) -> None:
-        super().validate()
-        if self.labels and not self.support:
+        self.adapting.check_source()
+        if self.tables.labels and not self.support:
             raise InputError("--labels needs --support, the folder of the images that it names")
 
+    @property
+    def checkpoint(self) -> Path:
+        return self.out.with_suffix(".checkpoint")
 
-class Cached(Tolerant, Embedding):
-    no_cache: bool = flag(False, "Neither use nor keep the images' features in the cache.")
 
-
-class Embed(Cached):
+class Embed(Job):
     suffixes = (".npz",)
 
     images: Path = argument("Any tree of images, or one image.")
     out: Path = required("The .npz file to write.", "FILE")
+    network: Network = group(Network)
+    reading: Reading = group(Reading)
+    encoding: Encoding = group(Encoding)
 
 
-class Supported(Labeled, Cached):
+class Supported(Job):
+    """A command that takes images, and labels as class folders or as tables."""
+
     support: Path | None = flag(
         None, "Labeled images in class folders; or those of --labels, if not IMAGES.", metavar="DIR"
     )
+    tables: Tables = UNGROUPED_TABLES
+    network: Network = group(Network)
+    reading: Reading = group(Reading)
+    encoding: Encoding = group(Encoding)
 
     def __post_init__(self) -> None:
-        if folder := next(filter(Path.is_dir, map(Path, self.labels)), None):
+        if folder := next(filter(Path.is_dir, map(Path, self.tables.labels)), None):
             raise InputError(f"--labels takes a table; give class folders as --support {folder}")
         super().__post_init__()
 
     @property
     def has_labels(self) -> bool:
-        return bool(self.support or self.labels)
+        return bool(self.support or self.tables.labels)
 
 
 class Suggest(Supported):
@@ -124,7 +107,7 @@ class Suggest(Supported):
         return super().files
 
 
-class Check(Supported, Grouped):
+class Check(Supported):
     suffixes = (".html",)
 
     images: Path | None = argument(
@@ -134,6 +117,7 @@ class Check(Supported, Grouped):
         None, "Other labels to test on: class folders, or a table of IMAGES.", metavar="PATH"
     )
     out: Path | None = flag(None, "A .html page to write.", metavar="FILE")
+    tables: Tables = group(Tables)
 
     def validate(self) -> None:
         if not (self.images or self.support):
@@ -163,7 +147,7 @@ class Predict(Supported):
         return tuple(filter(None, (self.out, self.sort_into)))
 
 
-class Map(Labeled, Embedding):
+class Map(Job):
     suffixes = (".tif", ".tiff")
 
     scene: Path = argument("One large image, such as a GeoTIFF.")
@@ -174,13 +158,19 @@ class Map(Labeled, Embedding):
     )
     stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
     reject: bool = flag(False, "Give no class to a tile that resembles no labeled one.")
+    tables: Tables = UNGROUPED_TABLES
+    network: Network = group(Network)
+    reading: Reading = group(Reading)
+    encoding: Encoding = group(Encoding, without=["no_cache", "skip_bad"])
 
     @property
     def files(self) -> tuple[Path, ...]:
         return self.out, self.out.with_suffix(".png")
 
 
-class Finetune(Grouped, Tolerant, Bands, Stepping, Adapted, WritingWeights):
+class Finetune(Job):
+    suffixes = (".safetensors",)
+
     labeled: Path = argument("The labeled images: class folders, or see --labels.")
     out: Path = required("The .safetensors file to write.", "FILE")
     method: str | None = flag(None, "What trains. Default: as in --adapter, or else atoms.")
@@ -188,15 +178,28 @@ class Finetune(Grouped, Tolerant, Bands, Stepping, Adapted, WritingWeights):
         None, "The share that only judges. Default: a fifth, or 150 images.", HELD_OUT
     )
     seed: int = flag(0, "Seeds the atoms and the training, but not what is held out.", SEED)
+    skip_bad: bool = SKIP_BAD
+    tables: Tables = group(Tables)
+    network: Network = group(Network)
+    reading: Reading = group(Reading)
+    stepping: Stepping = group(Stepping)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.out.with_suffix(".checkpoint")
 
 
-class Export(Labeled, Tolerant, Bands, Adapted):
+class Export(Job):
     out: Path = required("A .onnx file, or else a new folder for timm.", "PATH")
     support: Path | None = flag(None, "Labeled images, to include their classifier.", metavar="DIR")
     int8: bool = flag(False, "Quantise the layers that bear it, and verify the file.")
     verify: Path | None = flag(
         None, "Run the file on these, and compare it with predict.", metavar="IMAGES"
     )
+    skip_bad: bool = SKIP_BAD
+    tables: Tables = UNGROUPED_TABLES
+    network: Network = group(Network)
+    reading: Reading = group(Reading)
 
     def validate(self) -> None:
         if self.out.suffix.lower() in NOT_EXPORTED:
@@ -205,7 +208,7 @@ class Export(Labeled, Tolerant, Bands, Adapted):
             raise InputError("--int8 and --verify need --out to name a .onnx file")
         if self.int8 and not (self.support or self.verify):
             raise InputError("--int8 needs images to measure ranges on: give --support or --verify")
-        if self.given(Bands) and not self.support:
+        if self.reading.given() and not self.support:
             raise InputError("--bands, --rgb, --range and --window are for the images of --support")
-        if self.labels and not self.support:
+        if self.tables.labels and not self.support:
             raise InputError("--labels needs --support, the folder of the images that it names")

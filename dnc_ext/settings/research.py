@@ -11,27 +11,26 @@ from dnc_ext.settings import (
     POSITIVE,
     SEED,
     SHARE,
-    Adapted,
-    Backbone,
-    Bands,
-    Embedding,
-    Grouped,
-    JobSettings,
-    Kernels,
-    Labeled,
-    OnDevice,
-    Precise,
-    Published,
     Rule,
-    Sized,
-    Tolerant,
-    WritingWeights,
-    argument,
     between,
-    flag,
-    required,
 )
-from dnc_ext.settings.everyday import MakingAdapter
+from dnc_ext.settings.groups import (
+    ALGORITHM,
+    DEVICE,
+    LAYOUT,
+    NETWORK_TO_ADAPT,
+    SIZE,
+    SKIP_BAD,
+    TRAINING_PRECISION,
+    UNGROUPED_TABLES,
+    Adapting,
+    Encoding,
+    Network,
+    Planning,
+    Reading,
+    Tables,
+)
+from dnc_ext.settings.record import Job, Record, argument, flag, group, required
 
 CLASS_FOLDERS = "A folder of class folders."
 FROZEN = "frozen"  # the method that trains a head alone
@@ -53,24 +52,33 @@ def _three_counts(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-class Splitting(JobSettings):
+class Splitting(Record):
+    """Which images adapt a model, and what classifies the others."""
+
     unlabeled: int | float = flag(
         0.2, "The images to adapt on: a fraction, or a count.", metavar="SHARE", parser=_share
     )
     classifier: str = flag("probe", "probe (the paper's), benchmark-probe, centroid or logistic.")
 
 
-class Run(Grouped, Published, Splitting, MakingAdapter):
-    suffixes = ()
-
+class Run(Job):
     data: Path | None = argument(f"{CLASS_FOLDERS} Default: built-in digits.", None)
     out: Path = required("Where to write the adapter, result.json and report.html.", "DIR")
+    layout: str | None = LAYOUT
+    skip_bad: bool = SKIP_BAD
+    algorithm: str = ALGORITHM
+    splitting: Splitting = group(Splitting)
+    tables: Tables = group(Tables)
+    planning: Planning = group(Planning)
+    network: Network = NETWORK_TO_ADAPT
+    reading: Reading = group(Reading)
+    adapting: Adapting = group(Adapting)
 
     def validate(self) -> None:
-        super().validate()
-        if (self.layout or self.labels) and not self.data:
+        self.adapting.check_source()
+        if (self.layout or self.tables.labels) and not self.data:
             raise InputError(f"--{'layout' if self.layout else 'labels'} needs the folder DATA")
-        if self.given(Bands) and not self.data:
+        if self.reading.given() and not self.data:
             raise InputError("--bands, --rgb, --range and --window need the folder DATA")
 
     @property
@@ -82,19 +90,26 @@ class Run(Grouped, Published, Splitting, MakingAdapter):
         return self.out / "checkpoint.safetensors"
 
 
-class Episodic(Labeled, Tolerant, Published, Sized, Backbone, OnDevice):
+class Episodic(Job):
+    """A command that shows a model episodes of labeled images."""
+
     data: Path = argument(CLASS_FOLDERS)
     head: str | None = flag(None, "A file from meta-train; or an untrained head, such as frn.")
     all_classes: bool = flag(False, "Keep the classes that a head was trained on.")
     ways: int = flag(5, "Classes in an episode.")
     seed: int = flag(0, "Seeds the episodes.", SEED)
+    layout: str | None = LAYOUT
+    tables: Tables = UNGROUPED_TABLES
+    network: Network = group(Network)
 
 
-class Eval(Episodic, Embedding):
+class Eval(Episodic):
     classifier: str | None = flag(None, "Without a head: probe (default), or another, as in run.")
     shots: tuple[int, ...] = flag((1, 5), "Support images of each class. May be repeated.")
     queries: int | None = flag(None, "Query images of each class. Default: 15; with a head, 16.")
     episodes: int | None = flag(None, "How many. Default: 600; with a head, 10,000.", EPISODES)
+    reading: Reading = group(Reading)
+    encoding: Encoding = group(Encoding, without=["no_cache"])
 
     def validate(self) -> None:
         if self.head and self.classifier:
@@ -108,10 +123,14 @@ class Explain(Episodic):
     out: Path = required("The picture: .png, .svg or .pdf.", "FILE")
     ways: int = flag(5, "Classes in the episode, up to 10.", between(2, 10))
     shots: int = flag(1, "Support images of each class, up to 5.", between(1, 5))
+    skip_bad: bool = SKIP_BAD
+    network: Network = group(Network, without=["adapter"])
 
 
-class MetaTraining(Precise, Sized):
-    model: str | None = flag(None, "conv4 (default) or resnet12, from scratch; or any pretrained.")
+class MetaTraining(Record):
+    """Which head trains on episodes, and for how long. A grid's cell has these too."""
+
+    precision: str | None = TRAINING_PRECISION
     method: str | None = flag(None, "What of a pretrained model trains, such as atoms; or frozen.")
     head: str = flag("protonet+tdm", "protonet, dsn, dsn-affine, ctx or frn. Add +tdm for TDM.")
     ways: int | None = flag(None, "Classes in a training episode. Default: the backbone's.")
@@ -123,7 +142,7 @@ class MetaTraining(Precise, Sized):
     seed: int = flag(0, "Seeds the weights and the training.", SEED)
 
 
-class MetaTrain(MetaTraining, Adapted):
+class MetaTrain(Job):
     data: Path = argument("Class folders, or train, val and test with those.")
     out: Path = required("Where to write model.safetensors and result.json.", "DIR")
     layout: str | None = flag(None, "DATA is pets, dogs, cars, cub or cub-cropped, as published.")
@@ -131,21 +150,30 @@ class MetaTrain(MetaTraining, Adapted):
         None, "How many classes train, validate and test.", metavar="A/B/C", parser=_three_counts
     )
     split_seed: int = flag(0, "Seeds the draw of those classes.", SEED)
+    training: MetaTraining = group(MetaTraining)
+    network: Network = group(
+        Network, model=flag(None, "conv4 (default) or resnet12, from scratch; or any pretrained.")
+    )
 
     def validate(self) -> None:
-        if self.adapter and self.method not in (None, FROZEN):
+        if self.network.adapter and self.training.method not in (None, FROZEN):
             raise InputError("--adapter brings its own method; only --method frozen can replace it")
-        if self.from_scratch and self.method:
-            raise InputError(f"{self.model} trains whole and from scratch, so it takes no --method")
+        if self.from_scratch and self.training.method:
+            raise InputError(
+                f"{self.backbone} trains whole and from scratch, so it takes no --method"
+            )
 
     @property
     def backbone(self) -> str | None:
-        default = DEFAULT_MODEL if self.method or self.weights else "conv4"
-        return self.model if self.model or self.adapter else default
+        """The model's name, unless the adapter brings it."""
+        if self.network.model or self.network.adapter:
+            return self.network.model
+        return DEFAULT_MODEL if self.training.method or self.network.weights else "conv4"
 
     @property
     def from_scratch(self) -> bool:
-        return self.backbone in ("conv4", "resnet12") and not (self.weights or self.adapter)
+        has_weights = self.network.weights or self.network.adapter
+        return self.backbone in ("conv4", "resnet12") and not has_weights
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -156,7 +184,9 @@ class MetaTrain(MetaTraining, Adapted):
         return self.out / "checkpoint.safetensors"
 
 
-class Pretrain(Published, Precise, Sized, OnDevice, WritingWeights):
+class Pretrain(Job):
+    suffixes = (".safetensors",)
+
     data: Path = argument(CLASS_FOLDERS)
     out: Path = required("The .safetensors file to write.", "FILE")
     model: str = flag("resnet10", "The architecture.")
@@ -168,15 +198,25 @@ class Pretrain(Published, Precise, Sized, OnDevice, WritingWeights):
         0.0, "The share to score on, untrained.", Rule("a fraction below 1", lambda v: 0 <= v < 1)
     )
     seed: int = flag(0, "Seeds the weights and the training.", SEED)
+    layout: str | None = LAYOUT
+    size: int | None = SIZE
+    precision: str | None = TRAINING_PRECISION
+    device: str = DEVICE
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.out.with_suffix(".checkpoint")
 
 
-class Benchmark(Kernels):
+class Benchmark(Job):
     grid: str = argument(f"A TOML file, or one of: {', '.join(GRIDS)}.")
     out: Path | None = flag(None, "Where to keep the cells and write the tables.", metavar="DIR")
     data: Path = flag(Path(), "The folder that has a folder for each data set.", metavar="DIR")
     dataset: tuple[str, ...] = flag((), "Only this data set. May be repeated.", metavar="NAME")
     check: bool = flag(False, "Check the grid and count its cells, but run none.")
     show: bool = flag(False, "Print the grid, to copy and edit.")
+    algorithm: str = ALGORITHM
+    device: str = DEVICE
 
     def validate(self) -> None:
         if not (self.out or self.show):
@@ -191,7 +231,7 @@ class Benchmark(Kernels):
         return self.out and self.out / "work"
 
 
-class Compare(JobSettings):
+class Compare(Job):
     table: Path = argument("A CSV file with a row per setting, or one column of differences.")
     baseline: str = flag("baseline", "The column to compare with.")
     candidate: str = flag("candidate", "The column that should be higher.")

@@ -13,7 +13,7 @@ from dnc_ext.adapt.adapter_file import read_adapter
 from dnc_ext.commands.shared.stages import load_source
 from dnc_ext.errors import InputError
 from dnc_ext.models import build, load_backbone, save_weights
-from dnc_ext.settings import Adapted
+from dnc_ext.settings.groups import Network
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def adapt(source, adapter):
 
 
 def found(adapter):
-    return next(load_source(Adapted(adapter=adapter)).parameters())
+    return next(load_source(Network(adapter=adapter)).parameters())
 
 
 def test_weights_elsewhere_are_remembered_and_told_from_namesakes(tmp_path, cache):

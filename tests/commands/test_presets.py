@@ -1,7 +1,6 @@
 """`--preset`, and the flags that advise the default recipe."""
 
 import json
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -38,9 +37,9 @@ def test_a_preset_follows_the_images_and_the_device_and_yields_to_flags(
     tmp_path, given, side, device, expected
 ):
     images = as_image_set(torch.utils.data.TensorDataset(torch.zeros(2, 3, side, 2 * side)))
-    job = Adapt(data=tmp_path, out=tmp_path / "a.safetensors", **given)
+    job = Adapt.of(data=tmp_path, out=tmp_path / "a.safetensors", **given)
     job = with_preset(job, images, torch.device(device))
-    assert asdict(job).items() >= expected.items()
+    assert job.flat().items() >= expected.items()
 
 
 def test_a_preset_says_what_it_picked_and_how_long_that_takes(adapt, weights):  # noqa: F811

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 from functools import partial
 from unittest.mock import Mock
 
@@ -12,7 +11,9 @@ import torch
 from dnc_ext.errors import InputError
 from dnc_ext.experiments.grid.grid_file import read_grid
 from dnc_ext.recipes import RECIPES
-from dnc_ext.settings import Adapting, Conforming, Preparing
+from dnc_ext.settings.everyday import Check, Predict
+from dnc_ext.settings.groups import Adapting, Encoding, Stepping
+from dnc_ext.settings.record import Record, group
 
 START = {"recipe": "simclr", "steps": 2, "batch_size": 4, "size": 16}
 OTHER = {
@@ -47,11 +48,33 @@ def adapt(dnc, support, weights, tmp_path):
 
 def test_a_record_refuses_a_bad_value_as_it_is_built():
     with pytest.raises(InputError, match="--min-crop must be above 0"):
-        Adapting(min_crop=0)
+        Adapting.of(min_crop=0)
+
+
+def test_a_setting_goes_by_its_own_name_in_any_group():
+    how = Adapting.of(steps=3, recipe="byol").filled(steps=9, flip=False).changed(seed=2)
+    assert (how.stepping, how.preparing.seed) == (Stepping(steps=3, flip=False), 2)
+    assert Adapting.of(**how.flat()) == how
+
+
+def test_a_record_offers_only_the_settings_that_it_takes_from_a_group(tmp_path):
+    values = {"images": tmp_path, "labels": (tmp_path / "a.csv",), "group_column": "site"}
+    assert Check.of(**values).result()["settings"]["group_column"] == "site"
+    with pytest.raises(TypeError, match="group_column"):
+        Predict.of(**values)
+
+
+def test_two_groups_cannot_bring_the_same_name():
+    class Both(Record):
+        stepping: Stepping = group(Stepping)
+        encoding: Encoding = group(Encoding)
+
+    with pytest.raises(TypeError, match="two settings named precision"):
+        Both.settings()
 
 
 def test_each_setting_is_a_flag_a_key_and_a_line_of_the_result(adapt):
-    assert OTHER.keys() <= {each.name for each in (*fields(Conforming), *fields(Preparing))}
+    assert OTHER.keys() <= Adapting.settings().keys()
     result = json.loads(adapt(**OTHER).out)
     assert result["settings"].items() >= OTHER.items()
     trained = OTHER.keys() - {"method", "l1"}

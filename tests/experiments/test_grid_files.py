@@ -13,10 +13,12 @@ from dnc_ext.cli import main
 from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS
 from dnc_ext.errors import InputError
 from dnc_ext.experiments.grid import paper
+from dnc_ext.experiments.grid.adaptation import Adaptation
 from dnc_ext.experiments.grid.grid_file import read_grid
 from dnc_ext.experiments.grid.markup import Table, as_csv, as_latex, as_markdown
 from dnc_ext.experiments.grid.store import cell_key
 from dnc_ext.recipes import RECIPES
+from dnc_ext.settings.record import flag
 from dnc_ext.settings.research import GRIDS
 
 START = 'format = 1\ndataset = "a"\n'
@@ -33,7 +35,7 @@ def test_blocks_are_products_and_share_one_baseline():
         seed = 2
         """
     )
-    assert [(cell.method, cell.given().get("seed")) for cell in cells] == [
+    assert [(cell.flat()["method"], cell.given().get("seed")) for cell in cells] == [
         *[("un-adapted", None), ("atoms", 0), ("atoms", 1)],
         *[("dc-9", 0), ("dc-9", 1), ("atoms", 2)],
     ]
@@ -69,7 +71,9 @@ def test_bad_lines(lines, cause):
 
 def test_settings_without_effect_make_no_further_cells():
     cells = read_grid(START + 'method = ["dc-9", "lora-3"]\nl1 = [0, 1]\nsource = ["b", "c"]')
-    found = [(cell.method, cell.l1, cell.source) for cell in cells[1:]]
+    found = [
+        (cell.flat()["method"], cell.flat()["l1"], cell.flat()["source"]) for cell in cells[1:]
+    ]
     assert found == [("dc-9", 0, None), ("dc-9", 1, None), ("lora-3", None, None)]
 
 
@@ -97,7 +101,9 @@ def paper_cells():
 
 
 def test_shipped_grids_reach_each_published_figure_and_no_other_cell(paper_cells):
-    figures = [paper.accuracies(c.model.partition(".")[0], c.given()) for c in paper_cells]
+    figures = [
+        paper.accuracies(c.flat()["model"].partition(".")[0], c.given()) for c in paper_cells
+    ]
     assert all(found for cell, found in zip(paper_cells, figures, strict=True) if cell.baseline())
     entries = [row.get(name, "") for row in paper.rows() for name in BENCHMARKS]
     published = [float(side) for entry in entries for side in entry.split("/") if side]
@@ -110,26 +116,28 @@ def test_papers_grids_decode_no_set_to_more_than_8_gib(paper_cells):
         counts = [BENCHMARKS[cell.dataset].images]
         if source := cell.given().get("source"):
             imagenet = source == "imagenet"
-            counts += [1000 * cell.source_per_class if imagenet else BENCHMARKS[source].images]
-        assert max(counts) * 3 * cell.size**2 <= 8 * 2**30
+            counts += [
+                1000 * cell.flat()["source_per_class"] if imagenet else BENCHMARKS[source].images
+            ]
+        assert max(counts) * 3 * cell.flat()["size"] ** 2 <= 8 * 2**30
 
 
 @pytest.mark.parametrize("name", GRIDS)
 def test_shipped_grid_names_real_methods(name):
     for cell in read_grid(GRIDS[name].read_text()):
         if cell.kind in ("adapt", "divide"):
-            check_method(cell.method)
+            check_method(cell.flat()["method"])
 
 
 def test_quick_grid_has_every_method_and_recipe():
     cells = [cell for cell in read_grid(GRIDS["quick"].read_text()) if cell.kind == "adapt"]
-    assert {re.sub("[0-9]+", "N", cell.method) for cell in cells} == METHODS.keys()
-    assert {cell.recipe for cell in cells} == RECIPES.keys()
+    assert {re.sub("[0-9]+", "N", cell.flat()["method"]) for cell in cells} == METHODS.keys()
+    assert {cell.flat()["recipe"] for cell in cells} == RECIPES.keys()
 
 
 def test_keys_never_change():
-    """Or a finished grid would run again. A new setting must default to None."""
-    assert read_grid(START)[1].given() == {
+    """Or a finished grid would run again."""
+    assert read_grid(START)[1].keyed() == {
         "dataset": "a",
         "model": "resnet18.a1_in1k",
         "unlabeled": 0.2,
@@ -143,6 +151,15 @@ def test_keys_never_change():
     assert (
         cell_key({"settings": {"l1": 1e-6, "dataset": "é"}, "kind": "adapt"}) == "5dc4c7bf4763fa41"
     )
+
+
+def test_a_new_setting_joins_a_key_only_away_from_its_default():
+    class Blurred(Adaptation):
+        blur: float = flag(0.5, "The share of the views that are blurred.")
+
+    stored = Adaptation(dataset="a").keyed()
+    assert Blurred(dataset="a").keyed() == stored
+    assert Blurred(dataset="a", blur=0.0).keyed() == stored | {"blur": 0.0}
 
 
 NAMES = [

@@ -79,7 +79,7 @@ def test_classes_are_drawn_in_proportion_to_their_images():
 
 def test_published_budgets_and_schedule():
     def budget(**settings):
-        found = curriculum_of(MetaTrain(data=Path(), out=Path(), **settings), 100)
+        found = curriculum_of(MetaTrain.of(data=Path(), out=Path(), **settings), 100)
         return found.ways, found.epochs, found.stages
 
     assert (budget(), budget(shots=1)[0]) == ((20, 800, 2), 30)
@@ -307,7 +307,7 @@ def test_the_picture_shows_each_class_with_its_own_weights():
 def test_the_shipped_grid_reaches_each_published_figure_once():
     cells = read_grid(GRIDS["tdm"].read_text())
     figures = {
-        (cell.dataset, cell.head, shots): figure
+        (cell.dataset, cell.training.head, shots): figure
         for cell in cells
         for shots, figure in cell.published(None).items()
     }

@@ -76,7 +76,7 @@ def workplace(tmp_path, monkeypatch, pictures):
         (tmp_path / folder.name).symlink_to(folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timm, "create_model", stand_in)
-    monkeypatch.setattr("dnc_ext.commands.predict.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("dnc_ext.commands.shared.encoding.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(few_shot, "SIZE", 16)
     monkeypatch.setattr(Neighbors, "max_images", 64)
     monkeypatch.setattr(embedding_map, "MAX_POINTS", 50)

@@ -19,7 +19,7 @@ from dnc_ext import distributed, progress
 from dnc_ext.adapt import prepare, save_adapter
 from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
-from dnc_ext.experiments.pretrain import run_pretraining
+from dnc_ext.experiments.pretrain import execute
 from dnc_ext.recipes import RECIPES, byol
 from dnc_ext.settings.research import Pretrain
 from tests.pictures import class_folders
@@ -79,7 +79,7 @@ def pretrain(folder):
     logging.getLogger("dnc_ext").setLevel(logging.INFO)
     options = {"model": "conv4", "size": 32, "epochs": 2, "learning_rate": 1e-3, "device": "cpu"}
     job = Pretrain(data=data, out=folder / "source.safetensors", **options)
-    result = run_pretraining(job)
+    result = execute(job)
     return {
         "loss": result and result["loss"],
         "spoke": bool(said.buffer),

@@ -5,12 +5,12 @@ from torch import nn
 from dnc_ext.data import ImageSet
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.ops.build import cache_folder
-from dnc_ext.settings.everyday import Cached
+from dnc_ext.settings.groups import Encoding
 
 
-def embedded(job: Cached, model: nn.Module, *sets: ImageSet) -> list[Embedded]:
-    cache = None if job.no_cache else cache_folder() / "features"
-    return embed_sets(model, *sets, precision=job.precision, cache=cache, skip_bad=job.skip_bad)
+def embedded(how: Encoding, model: nn.Module, *sets: ImageSet) -> list[Embedded]:
+    cache = None if how.no_cache else cache_folder() / "features"
+    return embed_sets(model, *sets, precision=how.precision, cache=cache, skip_bad=how.skip_bad)
 
 
 def skipped(sets: list[Embedded]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from dnc_ext import archive
 from dnc_ext.errors import InputError, failing_as
 from dnc_ext.files import half_published, remove_leftovers, together, write_atomically
-from dnc_ext.settings import JobSettings
+from dnc_ext.settings.record import Job
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Outputs:
     the checkpoint's own check of its run makes sure of.
     """
 
-    def __init__(self, job: JobSettings) -> None:
+    def __init__(self, job: Job) -> None:
         self.files, self.checkpoint = job.files, job.checkpoint
         saved = self.checkpoint and archive.peek(self.checkpoint, "checkpoint")
         self.rewriting = bool(saved and saved.manifest.get("writing") is True)

@@ -18,7 +18,9 @@ from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError
 from dnc_ext.models.places import local_names
 from dnc_ext.ops import native
-from dnc_ext.settings import DEFAULT_MODEL, Adapted, JobSettings
+from dnc_ext.settings import DEFAULT_MODEL
+from dnc_ext.settings.groups import Network
+from dnc_ext.settings.record import Job
 
 
 @contextmanager
@@ -37,33 +39,36 @@ def ready_backend(device: torch.device, algorithm: str) -> str:
     return native.backend(device) if native.available(device) else "torch"
 
 
-def load_source(job: Adapted) -> nn.Module:
-    """The model without the adapter. An adapter names it, unless the job does."""
+def load_source(network: Network) -> nn.Module:
+    """The model without the adapter. An adapter names it, unless --model does."""
     # The adapter is read first, so that a bad file costs no download.
-    recorded = adapter_info(job.adapter).model if job.adapter else DEFAULT_MODEL
-    if not (name := job.model or recorded):
-        raise InputError(f"{job.adapter} does not name its source model; give it with --model")
-    if job.adapter and not (job.model or job.weights):
-        for local in local_names(name, job.adapter):
+    recorded = adapter_info(network.adapter).model if network.adapter else DEFAULT_MODEL
+    if not (name := network.model or recorded):
+        raise InputError(f"{network.adapter} does not name its source model; give it with --model")
+    if network.adapter and not (network.model or network.weights):
+        for local in local_names(name, network.adapter):
             with suppress(InputError):  # another file of the same name
-                if is_source_of(model := models.load_backbone(local), job.adapter):
+                if is_source_of(model := models.load_backbone(local), network.adapter):
                     return model
     try:
-        return models.load_backbone(name, job.weights)
+        return models.load_backbone(name, network.weights)
     except InputError as error:
-        if job.model or job.weights or not job.adapter:
+        if network.model or network.weights or not network.adapter:
             raise
         raise InputError(
-            f"give the source weights of {job.adapter} with --model or --weights: {error}"
+            f"give the source weights of {network.adapter} with --model or --weights: {error}"
         ) from error
 
 
-def ready_model(job: Adapted, source: nn.Module | None = None) -> nn.Module:
-    """With the job's adapter, on its device, and with its size as the model's own."""
-    device, model = choose_device(job.device), load_source(job) if source is None else source
-    if job.adapter:
-        load_adapter(model, job.adapter)
-    models.record_input_spec(model, spec := models.input_spec_of(model, job.size))
+def ready_model(network: Network, source: nn.Module | None = None) -> nn.Module:
+    """With its adapter, on its device, and with its size as the model's own."""
+    device, model = (
+        choose_device(network.device),
+        load_source(network) if source is None else source,
+    )
+    if network.adapter:
+        load_adapter(model, network.adapter)
+    models.record_input_spec(model, spec := models.input_spec_of(model, network.size))
     check_size(model, spec.size)
     return model.to(device)
 
@@ -90,7 +95,7 @@ def trained_values(model: nn.Module, spec: models.InputSpec) -> int:
     return count + added_values(model, spec)
 
 
-def result_of(job: JobSettings, model: nn.Module, **resolved: Any) -> dict[str, Any]:
+def result_of(job: Job, model: nn.Module, **resolved: Any) -> dict[str, Any]:
     size = models.input_spec_of(model).size
     return job.result(model=models.architecture_of(model), size=size, **resolved)
 

@@ -1,7 +1,7 @@
 """Loading a job's labeled images."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from dnc_ext.data import ImageSet, as_labeled, load_images
 from dnc_ext.data.labels.class_folders import folder_classes
@@ -11,8 +11,17 @@ from dnc_ext.data.listing.folder import image_names, is_left_out
 from dnc_ext.data.listing.stand_ins import find_originals
 from dnc_ext.errors import warn
 from dnc_ext.inference.prediction import support_classes
-from dnc_ext.settings import Bands, Grouped, Labeled
 from dnc_ext.settings.everyday import Predict, Suggest
+from dnc_ext.settings.groups import Reading, Tables
+
+
+class TakesLabels(Protocol):
+    """Any record with these two groups."""
+
+    @property
+    def tables(self) -> Tables: ...
+    @property
+    def reading(self) -> Reading: ...
 
 
 def load_labeled(folder: Path, **options: Any) -> ImageSet:
@@ -30,11 +39,10 @@ def load_labeled(folder: Path, **options: Any) -> ImageSet:
     return as_labeled(images)
 
 
-def load_support(folder: Path, job: Labeled) -> ImageSet:
+def load_support(folder: Path, job: TakesLabels) -> ImageSet:
     """By the job's tables and bands. One class alone is refused before a model is loaded."""
-    tables = Grouped if isinstance(job, Grouped) else Labeled
-    support_classes(support := load_labeled(folder, **job.given(tables, Bands)))
-    if not job.labels:
+    support_classes(support := load_labeled(folder, **job.tables.given(), **job.reading.given()))
+    if not job.tables.labels:
         folders = {path.name for path in folder.expanduser().iterdir() if path.is_dir()}
         used = {name.partition("/")[0] for name in support.names}
         for name in sorted(folders - used - no_classes(folders)):
@@ -51,6 +59,6 @@ def files_of(images: ImageSet, given: Path) -> list[Path]:
 
 def reunite(job: Predict | Suggest, images: ImageSet) -> None:
     """Finds among the job's `images` those for which the pictures in its support stand."""
-    if job.support and not job.labels and (support := job.support.expanduser()).is_dir():
+    if job.support and not job.tables.labels and (support := job.support.expanduser()).is_dir():
         pictures = (support / name for name in image_names(support))
         find_originals(pictures, files_of(images, job.images))

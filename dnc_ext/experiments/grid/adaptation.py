@@ -1,7 +1,6 @@
 """The paper's experiment: adapt on a data set's unlabeled part, and score on the rest."""
 
 import math
-from dataclasses import replace
 from statistics import fmean
 from typing import ClassVar
 
@@ -16,48 +15,55 @@ from dnc_ext.commands.shared.scores import score
 from dnc_ext.commands.shared.stages import timed
 from dnc_ext.data import ImageSet
 from dnc_ext.experiments.grid import paper
-from dnc_ext.experiments.grid.cell import Cell, OnDataset, Outcome
+from dnc_ext.experiments.grid.cell import MODEL, Cell, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Task, Workbench
 from dnc_ext.inference import embed
 from dnc_ext.inference.episode_classifiers import check_classifier
 from dnc_ext.recipes import needs_source
-from dnc_ext.settings import COUNT, EPISODES, Adapting, Pretrained, Sized, flag
+from dnc_ext.settings import COUNT, EPISODES
+from dnc_ext.settings.groups import Adapting, Network
+from dnc_ext.settings.record import flag, group
 from dnc_ext.settings.research import Splitting
 
 MERGE_IMAGES = 16
 MERGE_TOLERANCE = 1e-3
 
 
-class Scoring(Sized, Splitting, Pretrained, OnDataset):
+class Scoring(Cell):
     """The settings that decide the episodes and the source model."""
 
     headline: ClassVar = ("method", "recipe")
 
+    dataset: str
+    network: Network = group(Network, without=["adapter", "device"], model=MODEL)
+    splitting: Splitting = group(Splitting)
     labeled_per_class: int | None = flag(None, "At most so many of a class in the episodes.", COUNT)
     episodes: int = flag(600, "How many episodes score a model.", EPISODES)
 
     def check(self, bench: Workbench) -> dict[str, str]:
-        check_classifier(self.classifier)
+        check_classifier(self.splitting.classifier)
         images = bench.images_digest(self.dataset)
         self._task(bench)
         return {
             "images": images,
-            "model": bench.backbone(self.model, self.weights, self.size).digest,
+            "model": bench.facts(self.network).digest,
         }
 
     def _task(self, bench: Workbench) -> Task:
-        size = bench.backbone(self.model, self.weights, self.size).size
-        return bench.task(self.dataset, self.unlabeled, self.labeled_per_class, self.episodes, size)
+        size = bench.facts(self.network).size
+        return bench.task(
+            self.dataset, self.splitting.unlabeled, self.labeled_per_class, self.episodes, size
+        )
 
     def _scores(self, bench: Workbench, model: nn.Module) -> dict[str, list[float]]:
         task = self._task(bench)
         features = embed(model, task.labeled, size=task.size, progress=bench.leads)
-        scores = score(features, task.episodes, self.classifier)
+        scores = score(features, task.episodes, self.splitting.classifier)
         return {name: list(each.accuracies) for name, each in scores.items()}
 
     def published(self, bench: Workbench) -> dict[str, float]:
-        architecture = bench.backbone(self.model, self.weights, self.size).architecture
+        architecture = bench.facts(self.network).architecture
         return paper.accuracies(architecture, self.given())
 
 
@@ -67,41 +73,53 @@ class Unadapted(Scoring):
     method: str = "un-adapted"
 
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
-        return Outcome(scores=self._scores(bench, bench.model(self.model, self.weights)))
+        return Outcome(scores=self._scores(bench, bench.model(self.network)))
 
 
-class Adaptation(Adapting, Scoring):
+class Adaptation(Scoring):
     kind: ClassVar = "adapt"
     conditional: ClassVar = ("l1", "source", "source_per_class")
 
+    adapting: Adapting = group(Adapting)
+
     def essential(self) -> Cell:
-        cell = self if divides(self.method) else replace(self, l1=None)
-        return (
-            cell if needs_source(self.recipe) else replace(cell, source=None, source_per_class=None)
-        )
+        cell = self if divides(self.adapting.preparing.method) else self.changed(l1=None)
+        if needs_source(self.adapting.recipe):
+            return cell
+        return cell.changed(source=None, source_per_class=None)
 
     def baseline(self) -> Cell:
-        return Unadapted(**self.given(Scoring))
+        values = self.flat()
+        return Unadapted.of(**{name: values[name] for name in Scoring.settings()})
 
     def check(self, bench: Workbench) -> dict[str, str]:
-        check_names(self, bench.algorithm)
+        how = self.adapting
+        check_names(how, bench.algorithm)
         inputs = super().check(bench)
-        if self.source:
-            inputs["source"] = bench.images_digest(self.source)
-            bench.source(self.source, self.source_per_class, self._task(bench).size)
+        if how.source:
+            inputs["source"] = bench.images_digest(how.source)
+            bench.source(how.source, how.source_per_class, self._task(bench).size)
         return inputs
 
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
-        unlabeled, labeled, _, size = self._task(bench)
-        source = bench.source(self.source, self.source_per_class, size) if self.source else None
-        model = bench.model(self.model, self.weights)
+        how, (unlabeled, labeled, _, size) = self.adapting, self._task(bench)
+        source = bench.source(how.source, how.source_per_class, size) if how.source else None
+        model = bench.model(self.network)
         result, _ = adapt(
-            self, model, unlabeled, source, files.checkpoint, bench.algorithm, labeled, bench.leads
+            how,
+            self.network,
+            model,
+            unlabeled,
+            source,
+            files.checkpoint,
+            bench.algorithm,
+            labeled,
+            bench.leads,
         )
         save_adapter(model, files.adapter)
         with timed(result["seconds"], "evaluate"):
             scores = self._scores(bench, model)
-        merged = merge(load_adapter(bench.model(self.model, self.weights), files.adapter))
+        merged = merge(load_adapter(bench.model(self.network), files.adapter))
         error = _feature_error(merged, model, labeled)
         losses, notes = result["training"]["losses"], result["training"]["notes"]
         quarter = math.ceil(len(losses) / 4)

@@ -1,12 +1,19 @@
 """What a grid asks of each kind of experiment."""
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.settings import JobSettings
+from dnc_ext.settings import DEFAULT_MODEL
+from dnc_ext.settings.record import Record, flag
+
+MODEL = flag(DEFAULT_MODEL, "A model's name, or a weights file.")
+# Stored cells' keys hold these even at their defaults. Any other setting joins a key only where it
+# differs from its default, so a new one leaves every stored key as it is.
+ALWAYS_IN_KEY = {"model", "unlabeled", "classifier", "episodes", "method", "l1", "seed", "recipe"}
+ALWAYS_IN_KEY |= {"head", "shots", "queries"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,15 +26,25 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-class Cell(JobSettings, ABC):
-    """One experiment. Its fields are the grid file's keys, and their annotations are checked.
+class Cell(Record, metaclass=ABCMeta):
+    """One experiment. Its settings are the grid file's keys, and their annotations are checked.
 
-    In the tables, `dataset` makes the columns, `seed` is averaged over, and the rest make rows.
+    In the tables, `dataset` (a folder in --data) makes the columns, `seed` is averaged over, and
+    the rest make rows.
     """
 
     kind: ClassVar[str]
     headline: ClassVar[tuple[str, ...]]  # settings that name a row even if no other row differs
     conditional: ClassVar[tuple[str, ...]] = ()  # settings that are None where they do not apply
+
+    def keyed(self) -> dict[str, Any]:
+        """The settings that name the cell's files."""
+        declared = self.settings()
+        return {
+            name: value
+            for name, value in self.given().items()
+            if name in ALWAYS_IN_KEY or value != declared[name].default
+        }
 
     def essential(self) -> "Cell":
         """Without the settings that have no effect on it, so that equal work is one cell."""
@@ -48,7 +65,3 @@ class Cell(JobSettings, ABC):
     @abstractmethod
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
         """Does the work, or goes on from `files.checkpoint`."""
-
-
-class OnDataset(Cell):
-    dataset: str  # a folder in --data

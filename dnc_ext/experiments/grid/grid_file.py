@@ -3,7 +3,7 @@
 import itertools
 import math
 import tomllib
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from typing import Any, get_args
 
 from dnc_ext.errors import InputError, failing_as, require_one_of
@@ -46,7 +46,7 @@ def read_grid(text: str) -> list[Cell]:
     if (count := sum(math.prod(map(len, axes.values())) for axes in products)) > MAX_CELLS:
         raise InputError(f"it has {count:,} cells, past the limit of {MAX_CELLS:,}")
     cells = [
-        KINDS[name](**dict(zip(axes, values, strict=True))).essential()
+        KINDS[name].of(**dict(zip(axes, values, strict=True))).essential()
         for axes in products
         for values in itertools.product(*axes.values())
     ]
@@ -54,8 +54,8 @@ def read_grid(text: str) -> list[Cell]:
 
 
 def _axes(kind: type[Cell], block: dict[str, Any]) -> dict[str, list[Any]]:
-    """Each setting's values, in the order of the kind's fields."""
-    known = {field.name: field for field in fields(kind)}
+    """Each setting's values, in the order of the kind's settings."""
+    known = kind.settings()
     for name in block:
         require_one_of("key", name, known)
     axes = {}

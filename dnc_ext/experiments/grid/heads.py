@@ -1,14 +1,16 @@
 """TDM's experiment: meta-train a head on some classes, and score it on others."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import ClassVar
 
 from dnc_ext.data.benchmarks.fine_grained import FINE_GRAINED
 from dnc_ext.data.class_split import is_split
-from dnc_ext.experiments.grid.cell import Cell, OnDataset, Outcome
+from dnc_ext.experiments.grid.cell import Cell, Outcome
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
 from dnc_ext.experiments.meta_train import MetaRun
+from dnc_ext.settings.groups import SIZE
+from dnc_ext.settings.record import group
 from dnc_ext.settings.research import MetaTrain, MetaTraining
 
 # Table 2 of the supplement to TDM's paper, for Conv-4: 1 and 5 shots on each data set in turn.
@@ -25,33 +27,37 @@ PUBLISHED = {
 }
 
 
-class HeadTraining(MetaTraining, OnDataset):
+class HeadTraining(Cell):
     kind: ClassVar = "meta-train"
     headline: ClassVar = ("head",)
 
+    dataset: str
+    size: int | None = SIZE
     model: str = "conv4"
+    training: MetaTraining = group(MetaTraining)
 
     def baseline(self) -> Cell | None:
-        plain, plus, _ = self.head.partition("+")
-        return replace(self, head=plain) if plus else None
+        plain, plus, _ = self.training.head.partition("+")
+        return self.changed(head=plain) if plus else None
 
     def published(self, bench: Workbench) -> dict[str, float]:
-        if self.model != "conv4" or self.head not in PUBLISHED or self.dataset not in DATASETS:
+        head = self.training.head
+        if self.model != "conv4" or head not in PUBLISHED or self.dataset not in DATASETS:
             return {}
-        figures = PUBLISHED[self.head][2 * DATASETS.index(self.dataset) :]
+        figures = PUBLISHED[head][2 * DATASETS.index(self.dataset) :]
         # ProtoNet's figures are each of a training at that many shots; the others', at five.
         return {
             f"{shots}-shot": figure
             for shots, figure in zip((1, 5), figures, strict=False)
-            if self.shots == (shots if self.head.startswith("protonet") else 5)
+            if self.training.shots == (shots if head.startswith("protonet") else 5)
         }
 
     def check(self, bench: Workbench) -> dict[str, str]:
-        run = MetaRun(replace(self._job(bench), episodes=2))
+        run = MetaRun(self._job(bench).changed(episodes=2))
         digests = {part: images.digest() for part, images in run.split._asdict().items()}
         if run.job.from_scratch:
             return digests
-        return digests | {"model": bench.backbone(self.model, None, self.size).digest}
+        return digests | {"model": bench.facts(run.job.network).digest}
 
     def run(self, bench: Workbench, files: CellFiles) -> Outcome:
         run = MetaRun(self._job(bench))
@@ -65,8 +71,9 @@ class HeadTraining(MetaTraining, OnDataset):
         )
 
     def _job(self, bench: Workbench) -> MetaTrain:
-        data, settings = bench.data / self.dataset, self.given(MetaTraining)
+        settings = self.given()
+        data = bench.data / settings.pop("dataset")
         layout = self.dataset if self.dataset in FINE_GRAINED and not is_split(data) else None
-        return MetaTrain(
+        return MetaTrain.of(
             data=data, out=bench.out, layout=layout, device=str(bench.device), **settings
         )

@@ -35,7 +35,7 @@ def plan(cells: Sequence[Cell], bench: Workbench) -> list[Planned]:
         parts = (f"{name} {value}" for name, value in cell.given().items() if name in shown)
         title = ", ".join(parts)
         with in_context(after=f" (in the cell with {title})"):
-            identity = {"kind": cell.kind, "settings": cell.given(), "inputs": cell.check(bench)}
+            identity = {"kind": cell.kind, "settings": cell.keyed(), "inputs": cell.check(bench)}
         files = CellFiles(bench.out, cell_key(identity))
         files.read()
         planned[cell] = Planned(cell, files, identity, cell.published(bench), title)
@@ -45,12 +45,13 @@ def plan(cells: Sequence[Cell], bench: Workbench) -> list[Planned]:
 def distinguishing(cells: Sequence[Cell]) -> list[str]:
     """The settings that tell the cells apart, with the kind's headline."""
     last = cells[-1]  # never a baseline, which may lack some of the settings
+    settings = [cell.flat() for cell in cells]
 
     def varies(name: str) -> bool:
-        values = {vars(cell)[name] for cell in cells if name in vars(cell)}
+        values = {each[name] for each in settings if name in each}
         return len(values - {None} if name in last.conditional else values) > 1
 
-    return [name for name in vars(last) if name in last.headline or varies(name)]
+    return [name for name in settings[-1] if name in last.headline or varies(name)]
 
 
 def run_cells(planned: Sequence[Planned], bench: Workbench, refresh: Callable[[], object]) -> None:

@@ -17,10 +17,11 @@ from dnc_ext.data.benchmarks.cross_domain import BENCHMARKS
 from dnc_ext.devices import choose_device
 from dnc_ext.experiments.grid.store import cell_key
 from dnc_ext.fewshot import Episodes
+from dnc_ext.settings.groups import Network
 from dnc_ext.settings.research import Benchmark
 
 
-class Backbone(NamedTuple):
+class ModelFacts(NamedTuple):
     architecture: str  # without the tag of its weights
     size: int
     digest: str
@@ -41,22 +42,23 @@ class Workbench:
         self.device, self.leads = choose_device(job.device), os.environ.get("RANK", "0") == "0"
         self.images = cache(self._images)
         self.images_digest = cache(lambda dataset: self.images(dataset).digest())
-        self.backbone = cache(self._backbone)
+        self.facts = cache(self._facts)
         self.task = lru_cache(maxsize=1)(self._task)
         self.source = lru_cache(maxsize=1)(self._source)
         self._loaded = lru_cache(maxsize=1)(models.load_backbone)
 
-    def model(self, name: str, weights: str | None) -> nn.Module:
+    def model(self, network: Network) -> nn.Module:
         """A fresh copy on the device."""
-        return copy.deepcopy(self._loaded(name, weights)).to(self.device)
+        return copy.deepcopy(self._loaded(network.name, network.weights)).to(self.device)
 
-    def _backbone(self, name: str, weights: str | None, size: int | None) -> Backbone:
-        model = self._loaded(name, weights)
-        spec = models.input_spec_of(model, size)
+    def _facts(self, network: Network) -> ModelFacts:
+        model = self._loaded(network.name, network.weights)
+        spec = models.input_spec_of(model, network.size)
         check_size(model, spec.size)
         state = {key: digest(tensor) for key, tensor in model.state_dict().items()}
-        architecture = (models.architecture_of(model) or name).rpartition(":")[2].partition(".")[0]
-        return Backbone(architecture, spec.size, cell_key(state | spec.as_json()))
+        name = models.architecture_of(model) or network.name
+        architecture = name.rpartition(":")[2].partition(".")[0]
+        return ModelFacts(architecture, spec.size, cell_key(state | spec.as_json()))
 
     def _images(self, dataset: str) -> ImageSet:
         layout = dataset if dataset.lower() in BENCHMARKS else None
