@@ -32,6 +32,8 @@ def wilcoxon(
 
     `tests` is how many tests share `alpha`. The default is the number of pairs, as TDM's paper's.
     """
+    from scipy.stats import rankdata  # slow to import
+
     values = np.round(np.asarray(differences, np.float64), DECIMALS)
     if not 1 <= len(values) <= MAX_PAIRS:
         raise InputError(f"the test takes from 1 to {MAX_PAIRS:,} pairs, not {len(values):,}")
@@ -42,8 +44,9 @@ def wilcoxon(
     if not 0 < alpha < 1:
         raise InputError(f"alpha must lie between 0 and 1, not {alpha}")
     kept = values[values != 0]
-    _, groups, counts = np.unique(abs(kept), return_inverse=True, return_counts=True)
-    doubled = (2 * counts.cumsum() - counts + 1)[groups]  # a mean rank, twice, is whole
+    doubled = (2 * rankdata(abs(kept))).astype(int)  # a mean rank, twice, is whole
+    # scipy.stats.wilcoxon approximates where sizes tie among more than 13 pairs, as rounded
+    # accuracies often do. So the distribution is built here, one coin flip at a time.
     chances = np.ones(1)  # of each sum of doubled ranks
     for rank in np.sort(doubled):
         chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2

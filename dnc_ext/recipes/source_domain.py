@@ -55,7 +55,10 @@ class SourceRecipe(Recipe):
 
 @torch.enable_grad()
 def fit_classifier(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
-    """Logistic regression with C = 1, by L-BFGS on the features' device."""
+    """Logistic regression with C = 1, by L-BFGS on the features' device.
+
+    scikit-learn's would fit a source such as ImageNet, with its 1,000 classes, on the CPU.
+    """
     centre = features.mean(0)
     centred = features - centre  # the same optimum, in far fewer iterations
     layer = nn.Linear(len(centre), classes, device="meta").to_empty(device=features.device)

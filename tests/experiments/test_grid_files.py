@@ -189,6 +189,16 @@ def test_names_stay_text_in_markdown():
     assert [piece.content for piece in pieces] == [NAMES[3], "t:", "name", *map(str.strip, NAMES)]
 
 
+def test_markdown_keeps_figures_as_written_and_aligns_them_right():
+    rows = [["007", "1.0e-06"], ["b", "10,896"]]
+    tables = [Table("t", ["name", "value"], each, labels=1) for each in (rows, [])]
+    page = MarkdownIt().enable("table").render(as_markdown("", tables))
+    assert page.count("<table>") == 2
+    assert re.findall(r'<td style="text-align:(\w+)">(.*?)<', page) == [
+        pair for row in rows for pair in zip(("left", "right"), row, strict=True)
+    ]
+
+
 def test_names_stay_text_in_latex():
     text = as_latex("", [Table("t", ["name"], [[r"[a]--\input{b} 5% & c_d^$#~"]], labels=1)])
     assert (

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tabulate import tabulate
+
 from dnc_ext.data.labels.cells import to_cell
 
 LATEX = str.maketrans(
@@ -36,17 +38,15 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
 def as_markdown(caption: str, tables: Iterable[Table]) -> str:
     blocks = [_markdown(caption)]
     for table in tables:
-        rows = [list(map(_markdown, row)) for row in (table.header, *table.rows)]
-        widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-        rule = ["-" * (w - 1) + ("-" if i < table.labels else ":") for i, w in enumerate(widths)]
-        rows.insert(1, rule)
-        aligned = [f"{'<' if i < table.labels else '>'}{w}" for i, w in enumerate(widths)]
-        lines = (f"| {' | '.join(map(format, row, aligned))} |" for row in rows)
-        blocks += [f"{_markdown(table.title)}:", "\n".join(lines)]
+        header, *rows = (list(map(_markdown, row)) for row in (table.header, *table.rows))
+        sides = ["left"] * table.labels + ["right"] * (len(header) - table.labels)
+        text = tabulate(rows, header, "pipe", colalign=rows and sides, disable_numparse=True)
+        blocks += [f"{_markdown(table.title)}:", text]
     return "\n\n".join(blocks) + "\n"
 
 
 def as_latex(caption: str, tables: Iterable[Table]) -> str:
+    """Not by tabulate, whose booktabs format leaves `[`, `|` and `--` to be read as markup."""
     lines = [r"% Needs \usepackage{booktabs}."]
     for table in tables:
         header, *rows = (
