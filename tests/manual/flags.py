@@ -16,7 +16,7 @@ MARK = "<!-- Generated from here on: python -m tests.manual.flags -->\n"
 GROUPS = {
     "model": "--model --weights --size --device",
     "labels": "--labels --file-column --class-column",
-    "bands": "--bands --rgb --range --window",
+    "bands": "--bands --rgb --range --window --frames",
     "training": "--steps --batch-size --learning-rate --flip --rotate --min-crop --precision",
     "adapting": "--method --l1 --seed --recipe --protocol --source --source-per-class --algorithm",
     "presets": "--preset --teacher --teacher-size --max-images",
