@@ -89,8 +89,6 @@ class FastPath(nn.Module):
         self._refresh()
         return self._coverage
 
-    fusion = coverage  # its name in release 0.1
-
     def forward(self, x: Tensor) -> Any:
         self._refresh()
         case = x.shape[1:], torch.is_grad_enabled()

@@ -17,6 +17,7 @@ from dnc_ext.models.hub import cache_first, is_known_to_lack
 from dnc_ext.models.input_spec import IMAGENET, InputSpec
 from dnc_ext.models.places import portable_folder, portable_path
 from dnc_ext.models.read_out import ReadOut
+from dnc_ext.old_pickles import drop_old_notes, old_notes
 
 ATTRIBUTE = "_dnc_info"
 
@@ -87,19 +88,11 @@ def note(model: nn.Module, **changes: Any) -> None:
         changes["read_out"] = read_out.tensors()
     model = unwrapped(model)
     vars(model)[ATTRIBUTE] = _noted(model) | changes
-    for name in ModelInfo.__annotations__.keys() | {"preprocessing"}:
-        vars(model).pop(f"_dnc_{name}", None)
+    drop_old_notes(vars(model))
 
 
 def _noted(model: nn.Module) -> dict[str, Any]:
-    if ATTRIBUTE in (own := vars(model)):
-        return dict(own[ATTRIBUTE])
-    # A model that version 0.1 pickled has an attribute for each field.
-    old = {key.removeprefix("_dnc_"): own[key] for key in own if key.startswith("_dnc_")}
-    if values := old.pop("preprocessing", None):
-        spec = replace(InputSpec(*values), scale="image" if old.get("origin") else "fitted")
-        old["input_spec"] = vars(spec)
-    return old
+    return dict(own[ATTRIBUTE]) if ATTRIBUTE in (own := vars(model)) else old_notes(own)
 
 
 def name_of(model: nn.Module) -> str | None:

@@ -10,6 +10,8 @@ from dnc_ext.cli import app
 # The manual names these without their module. It only gets the results, and never builds one.
 MENTIONED = {"dnc_ext.distributed.joined", "dnc_ext.fewshot.load_head"}
 RESULTS = {"dnc_ext.data.ImageSet", "dnc_ext.fewshot.Predictions", "dnc_ext.fewshot.Score"}
+# Since a program imports no result's class, that may move.
+MOVED_RESULTS = {"dnc_ext.fewshot.Predictions": "dnc_ext.inference.Predictions"}
 
 
 def manual_names(root):
@@ -35,7 +37,7 @@ def manual_names(root):
 
 
 def imported(name):
-    module, _, attribute = name.rpartition(".")
+    module, _, attribute = MOVED_RESULTS.get(name, name).rpartition(".")
     exec(f"from {module} import {attribute} as found", scope := {})
     return scope["found"]
 

@@ -6,6 +6,8 @@ The first release's checkpoints and heads are tested beside the code that reads 
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from dnc_ext import conform, embed, evaluate, load_adapter, load_images, predict
 from dnc_ext.cli import main
 from dnc_ext.fewshot import load_head
 from dnc_ext.models import load_backbone
+from dnc_ext.old_pickles import MOVED
 from dnc_ext.ops.conv import timings
 from tests.released import record
 from tests.released.inputs import levels, write_inputs
@@ -170,6 +173,19 @@ def test_its_pickled_results_open(release):
     assert f"{kept['report'].trainable:,} of" in repr(kept["report"])
     assert kept["score"].gain_over(evaluate(model, load_images("images"), episodes=2)).mean == 0
     assert kept["predictions"].classes == predict(model, support, support).classes
+
+
+def test_a_moved_class_unpickles_in_a_program_that_has_imported_nothing():
+    names = [(old, name) for old, (_, names) in MOVED.items() for name in names]
+    names.sort(key=lambda each: each[0] != "conform.loop")  # whose package is gone too
+    program = f"""if True:
+        import pickle
+        for old, name in {names}:
+            assert pickle.loads(f"cdnc_ext.{{old}}\\n{{name}}\\n.".encode()).__name__ == name
+        from dnc_ext import conform
+        assert callable(conform)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @each_release
