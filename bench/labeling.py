@@ -17,12 +17,16 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 from torch import Tensor
 
 from dnc_ext import conform, embed, load_adapter, load_images, prepare, save_adapter
+from dnc_ext.data import Labels
 from dnc_ext.fewshot import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
-from dnc_ext.inference.checking import Sample, check_features
+from dnc_ext.inference.checking import check_features
+from dnc_ext.inference.classifier import Classifier
 from dnc_ext.inference.embedded import Embedded, embed_sets
-from dnc_ext.inference.familiarity import LIMIT, fit_unfamiliarity
-from dnc_ext.inference.prediction import Classifier, fit_calibrated, predictions
+from dnc_ext.inference.encoder import Encoder
+from dnc_ext.inference.examples import Examples
+from dnc_ext.inference.familiarity import LIMIT, Familiarity
+from dnc_ext.inference.linear_layer import fit_layer
 from dnc_ext.inference.suggestion import choose
 from dnc_ext.models import load_backbone
 from dnc_ext.training import reusing_memory
@@ -45,8 +49,7 @@ class Split(NamedTuple):
     def guesses(self, rows: Tensor) -> Tensor:
         """For the test, from the labels of these rows of the pool."""
         present, labels = self.labels[rows].unique(return_inverse=True)
-        layer = fit_calibrated(self.pool[rows], labels, progress=False)
-        return present[Classifier([], *layer).best(self.test)[1]]
+        return present[fit_layer(self.pool[rows], named(labels)).best(self.test)[1]]
 
     def balanced_accuracy(self, rows: Tensor) -> float:
         matrix = confusion_matrix(self.truth, self.guesses(rows), normalize="true")
@@ -82,6 +85,10 @@ def skewed_rows(labels: Tensor, common: int) -> Tensor:
     return torch.cat([own, rows[labels[rows] != common][: len(own) // 4]])
 
 
+def named(labels: Tensor) -> Labels:
+    return Labels.named(f"{k:02}" for k in labels.tolist())
+
+
 def shuffled(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
@@ -90,7 +97,7 @@ def chosen(features: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
     known = torch.zeros(len(features), dtype=torch.bool)
     for count in counts:
         free = (~known).nonzero()[:, 0]
-        known[free[choose(features[free], count, features[known], labels[known])]] = True
+        known[free[choose(features[free], count, features[known], named(labels[known]))]] = True
     return known.nonzero()[:, 0]
 
 
@@ -151,10 +158,8 @@ def reject() -> None:
                 split.labels[rows].unique(return_inverse=True)[1],
                 ~torch.isin(split.truth, known),
             )
-            scores = fit_unfamiliarity(split.pool[rows], labels)(split.test)
-            sure, _ = Classifier([], *fit_calibrated(split.pool[rows], labels, False)).best(
-                split.test
-            )
+            scores = Familiarity.fit(split.pool[rows], labels)(split.test)
+            sure, _ = fit_layer(split.pool[rows], named(labels)).best(split.test)
             rates = (scores[~other] <= LIMIT).float().mean(), (scores[other] > LIMIT).float().mean()
             found.append([roc_auc_score(other, scores), roc_auc_score(other, -sure), *rates])
         print(f"| {name} | {' | '.join(f'{v:.3f}' for v in torch.tensor(found).mean(0))} |")
@@ -178,14 +183,14 @@ def frames() -> None:
         "coarse noise": F.interpolate(torch.rand(1, 3, SIZE // 4, SIZE // 4), SIZE)[0],
     }
     parts = rows[: len(split.pool)], rows[len(split.pool) :: 3]
-    pool, test, odd = embed_sets(model, *map(images.subset, parts), list(made.values()))
+    encoder = Encoder(model)
+    pool, test, odd = embed_sets(encoder, *map(images.subset, parts), list(made.values()))
     found = []
     for known, rows in halves(split):
         support = Embedded(pool.images.subset(rows.tolist()), *(part[rows] for part in pool[1:]))
+        classifier = Classifier.of(encoder, support)
         kept, caught = (
-            torch.tensor(
-                [*map(bool, predictions(support, new, reject=True, progress=False).classes)]
-            )
+            torch.tensor([*map(bool, classifier.predictions(new, reject=True).classes)])
             for new in (test, odd)
         )
         familiar = torch.isin(test.images.labeling.indices, known)
@@ -197,9 +202,8 @@ def frames() -> None:
     )
 
 
-def sample(split: Split, rows: Tensor, labels: Tensor | None = None) -> Sample:
-    classes = (split.labels[rows] if labels is None else labels).tolist()
-    return Sample(split.pool[rows], [f"{k:02}" for k in classes], [*map(str, range(len(rows)))])
+def sample(split: Split, rows: Tensor, labels: Tensor | None = None) -> Examples:
+    return Examples.bare(split.pool[rows], named(split.labels[rows] if labels is None else labels))
 
 
 def check() -> None:

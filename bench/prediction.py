@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from dnc_ext import conform, embed, load_images, prepare
+from dnc_ext.data import Labels
 from dnc_ext.fewshot import sample_episodes
 from dnc_ext.inference.episode_classifiers import fit_centroids
-from dnc_ext.inference.prediction import fit_calibrated
+from dnc_ext.inference.linear_layer import fit_layer
 from dnc_ext.models import load_backbone
 
 SIZE, UNLABELED, STEPS, PER_CLASS = 64, 1350, 100, 200
@@ -33,8 +34,8 @@ def measure(features, images, shots):
     for support, query in zip(episodes.support, episodes.query.flatten(1), strict=True):
         known = features[support.flatten()]
         (centroids,) = fit_centroids(rows[support][None], known.mean(0), 0)
-        logits = F.linear(features[query], *fit_calibrated(known, labels, progress=False))
-        confidences, guesses = logits.softmax(1).max(1)
+        layer = fit_layer(known, Labels.named(map(str, labels.tolist())))
+        confidences, guesses = layer.best(features[query])
         nearest = (rows[query] @ centroids.T).argmax(1)
         found.append(torch.stack([nearest == truth, guesses == truth, confidences]))
     centroid, right, confidences = torch.cat(found, 1)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from dnc_ext.commands.shared.encoding import embedded, skipped
+from dnc_ext.commands.shared.encoding import encoder_of, skipped
 from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.commands.shared.support import load_labeled, load_support
@@ -12,6 +12,7 @@ from dnc_ext.data import load_images
 from dnc_ext.errors import counted
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.checking import checked, few_of, require_few_classes
+from dnc_ext.inference.embedded import embed_sets
 from dnc_ext.settings.everyday import Check
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,9 @@ def execute(job: Check) -> dict[str, Any]:
         given.append(few_of(load_images(job.images, **job.reading.given())))
     model = ready_model(job.network)
     log.info(f"Checking a classifier of {counted(len(given[0]), 'label')}")
-    sets = embedded(job.encoding, model, *given)
-    found = asdict(checked(model, *sets, is_test=bool(job.test)))
+    encoder = encoder_of(job.encoding, model)
+    sets = embed_sets(encoder, *given, skip_bad=job.encoding.skip_bad)
+    found = asdict(checked(encoder, *sets, is_test=bool(job.test)))
     if job.out:
         from dnc_ext.report import check_page  # slow to import
 

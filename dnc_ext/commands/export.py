@@ -8,8 +8,8 @@ from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.commands.shared.support import load_support
 from dnc_ext.data import load_images
+from dnc_ext.inference.classifier import support_classes
 from dnc_ext.inference.export import MOST_VERIFIED, converted, sample
-from dnc_ext.inference.prediction import support_classes
 from dnc_ext.settings.everyday import Export
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def execute(job: Export) -> dict[str, Any]:
         write()
     return result_of(job, model) | {
         "kind": kind,
-        "classes": support and support_classes(support)[0],
+        "classes": support and support_classes(support),
         "verified": {name: asdict(each) for name, each in found.items()},
         "skipped": sorted({path for part in (support, verify) if part for path in part.skipped}),
     }

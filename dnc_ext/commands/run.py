@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +24,10 @@ from dnc_ext.data import ImageSet, as_labeled, load_digits, load_images
 from dnc_ext.errors import InputError, in_context
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
-from dnc_ext.inference.checking import Sample, check_features, relatives
+from dnc_ext.inference.checking import check_features
 from dnc_ext.inference.episode_classifiers import check_classifier
+from dnc_ext.inference.examples import Examples
+from dnc_ext.inference.near_copies import near_copies
 from dnc_ext.report import report_page
 from dnc_ext.settings.research import Run
 
@@ -108,13 +110,14 @@ def checks(images: ImageSet, **features: Tensor) -> dict[str, Any] | None:
     positions = {name: position for position, name in enumerate(images.names)}
     rows = [positions[name] for name in few.names]
     chosen = {model: each[rows].cpu() for model, each in features.items()}
-    units, duplicates = relatives([few], next(iter(chosen.values())))  # the same for each model
+    # The same for each model.
+    copies = near_copies([few], few.labeling, next(iter(chosen.values())))
     try:
         found = {
-            model: check_features(Sample.of(few, each, units), random=True)
+            model: check_features(Examples.bare(each, few.labeling, few.names, copies), random=True)
             for model, each in chosen.items()
         }
     except InputError as error:  # features that have collapsed are all copies of one
         log.info(f"note: the classes cannot be checked: {error}")
         return None
-    return {model: asdict(replace(each, duplicates=duplicates)) for model, each in found.items()}
+    return {model: asdict(each) for model, each in found.items()}

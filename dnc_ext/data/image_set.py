@@ -199,14 +199,16 @@ class ImageSet:
     # Bands and range
 
     def input_spec(
-        self, model: nn.Module, size: int | None = None, *, widen: bool = False
+        self, model: nn.Module | InputSpec, size: int | None = None, *, widen: bool = False
     ) -> InputSpec:
         """How `model` takes these images: its own input, with the set's choice of bands and range.
 
         Deep images that have no range from either get one fitted. Of more bands than three, an RGB
-        model takes the visible ones, unless a training will `widen` it.
+        model takes the visible ones, unless a training will `widen` it. A model's own spec,
+        with the size that is wanted, can stand for it.
         """
-        return self.survey.input_spec(input_spec_of(model, size), self.reading, widen)
+        own = model if isinstance(model, InputSpec) else input_spec_of(model, size)
+        return self.survey.input_spec(own, self.reading, widen)
 
     def read_as(self, spec: InputSpec) -> "ImageSet":
         """The same images, with the bands and the range of `spec` for every model."""

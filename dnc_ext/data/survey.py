@@ -29,6 +29,7 @@ class Survey:
         self.pile: Survey | None = None  # of a table's images: their folder, which sets the range
         self._ranges: dict[Hashable, tuple[Range, ...] | None] = {}
         self._band_counts: dict[Hashable, int] = {}
+        self._levels: dict[Hashable, np.ndarray] = {}
 
     def input_spec(self, own: InputSpec, reading: Reading, widen: bool = False) -> InputSpec:
         """A model's `own` input, with the bands and the range of the `reading` or of the files."""
@@ -59,7 +60,9 @@ class Survey:
 
     def levels(self, spec: InputSpec, most: int | None = None) -> np.ndarray:
         """(images, channels): the dark level of each of a sample of the deep images."""
-        return levels_of(self._source, shuffled(self._indices)[:most], spec)
+        if (key := (spec.bands, spec.channels, spec.frames, spec.units, most)) not in self._levels:
+            self._levels[key] = levels_of(self._source, shuffled(self._indices)[:most], spec)
+        return self._levels[key]
 
     @cached_property
     def tile(self) -> tuple[int, int]:

@@ -1,9 +1,11 @@
 """What a check's figures mean for its user, in plain sentences."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dnc_ext.errors import counted, listed
-from dnc_ext.inference.intervals import ClassRates, Rate
+from dnc_ext.inference.intervals import ClassRates, LabelRates, Rate
 
 # Rules of thumb, in percent: only the user knows what a mistake costs.
 GOOD, WEAK = 80, 60
@@ -17,17 +19,7 @@ BIASED = (
 
 
 def verdict(classes: list[ClassRates], balanced: Rate, maybe_chosen: bool = False) -> str:
-    """Judges by the interval, so that a lucky handful of images is not called good."""
-    if balanced.high < GOOD:
-        opening = "Not good enough to use yet"
-    elif balanced.value < GOOD:
-        opening = "Probably not good enough to use yet"
-    elif balanced.low < GOOD:
-        opening = "Promising, but too few images were tested to be sure"
-    elif weak := _weak(classes):
-        opening = f"Good enough to use, but not for {listed([each.name for each in weak], 3)}"
-    else:
-        opening = "Good enough to use"
+    opening = _opening(balanced, _weak({each.name: each.recall for each in classes}))
     if maybe_chosen and balanced.value < GOOD:
         return (
             f"{opening}, if these labels are a random sample: it gets {balanced} of an average "
@@ -36,6 +28,14 @@ def verdict(classes: list[ClassRates], balanced: Rate, maybe_chosen: bool = Fals
     return (
         f"{opening}: it gets {balanced.value:.0f}% of an average class right, and likely "
         f"{balanced.low:.0f} to {balanced.high:.0f}% on new images."
+    )
+
+
+def verdict_on_labels(labels: list[LabelRates], mean: Rate) -> str:
+    opening = _opening(mean, _weak({each.name: each.average_precision for each in labels}))
+    return (
+        f"{opening}: its mean average precision is {mean.value:.0f}%, and likely "
+        f"{mean.low:.0f} to {mean.high:.0f}% on new images."
     )
 
 
@@ -56,6 +56,44 @@ def next_steps(
     balanced: Rate,
     suspects: int,
     cross_validated: bool,
+    upgrades: Sequence[str] = (),
+) -> list[str]:
+    steps = _missing_labels(classes, suspects, cross_validated)
+    for first, second, count in _confused(confusion):
+        pair = classes[first], classes[second]
+        steps.append(
+            f"{pair[0].name} and {pair[1].name} are confused in {count:,} of their "
+            f"{pair[0].tested + pair[1].tested:,} images: label more of both."
+        )
+    weak = _weak({each.name: each.recall for each in classes})
+    return steps + _last_steps(classes, balanced, bool(weak), cross_validated, upgrades)
+
+
+def next_steps_for_labels(
+    labels: list[LabelRates],
+    mean: Rate,
+    suspects: int,
+    cross_validated: bool,
+    upgrades: Sequence[str],
+) -> list[str]:
+    weak = _weak({each.name: each.average_precision for each in labels})
+    steps = _missing_labels(labels, suspects, cross_validated)
+    return steps + _last_steps(labels, mean, bool(weak), cross_validated, upgrades)
+
+
+def _opening(rate: Rate, weak: list[str]) -> str:
+    """Judges by the interval, so that a lucky handful of images is not called good."""
+    if rate.high < GOOD:
+        return "Not good enough to use yet"
+    if rate.value < GOOD:
+        return "Probably not good enough to use yet"
+    if rate.low < GOOD:
+        return "Promising, but too few images were tested to be sure"
+    return f"Good enough to use, but not for {listed(weak, 3)}" if weak else "Good enough to use"
+
+
+def _missing_labels(
+    classes: Sequence[ClassRates], suspects: int, cross_validated: bool
 ) -> list[str]:
     steps = []
     if suspects:
@@ -72,24 +110,25 @@ def next_steps(
         steps.append(
             f"{listed(lone)} cannot be tested: label new images, of other groups or scenes."
         )
-    for first, second, count in _confused(confusion):
-        pair = classes[first], classes[second]
-        steps.append(
-            f"{pair[0].name} and {pair[1].name} are confused in {count:,} of their "
-            f"{pair[0].tested + pair[1].tested:,} images: label more of both."
-        )
-    if balanced.value < GOOD or _weak(classes):
-        if np.median([each.labels for each in classes]) < MANY_LABELS:
-            steps.append("Label another round of dnc suggest.")
-        else:
-            steps.append("Most classes have labels enough: try dnc finetune, or a larger --size.")
-    elif balanced.low >= GOOD:
-        steps.append("Go on to dnc predict, or dnc export.")
-    elif cross_validated:
-        steps.append("To be sure, label another round of dnc suggest, or a test.")
-    else:
-        steps.append("To be sure, label a larger test.")
     return steps
+
+
+def _last_steps(
+    classes: Sequence[ClassRates],
+    overall: Rate,
+    has_weak: bool,
+    cross_validated: bool,
+    upgrades: Sequence[str],
+) -> list[str]:
+    if overall.value < GOOD or has_weak:
+        if np.median([each.labels for each in classes]) < MANY_LABELS:
+            return [*upgrades, "Label another round of dnc suggest."]
+        return [*upgrades, "Most classes have labels enough: try dnc finetune."]
+    if overall.low >= GOOD:
+        return ["Go on to dnc predict, or dnc export."]
+    if cross_validated:
+        return ["To be sure, label another round of dnc suggest, or a test."]
+    return ["To be sure, label a larger test."]
 
 
 def left_out(count: int, noun: str, why: str) -> list[str]:
@@ -104,9 +143,10 @@ def held_together(images: int, units: int) -> list[str]:
     return [note] * (units < images)
 
 
-def _weak(classes: list[ClassRates]) -> list[ClassRates]:
-    recalls = {each: each.recall.value for each in classes if each.recall}
-    return sorted((each for each in recalls if recalls[each] < WEAK), key=recalls.__getitem__)
+def _weak(rates: dict[str, Rate | None]) -> list[str]:
+    """The worst first."""
+    values = {name: rate.value for name, rate in rates.items() if rate and rate.value < WEAK}
+    return sorted(values, key=values.__getitem__)
 
 
 def _confused(confusion: np.ndarray) -> list[tuple[int, int, int]]:

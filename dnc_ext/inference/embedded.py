@@ -1,17 +1,15 @@
 """Sets of images with their features: what `predict`, `suggest` and `check` start from."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.alike import alike
 from dnc_ext.data.image_set import naming_all
 from dnc_ext.errors import UnreadableImages
-from dnc_ext.files import StrPath
 from dnc_ext.inference.encoder import Encoder
-from dnc_ext.inference.familiarity import fit_unfamiliarity, is_featureless
 from dnc_ext.progress import Progress
 
 
@@ -20,36 +18,28 @@ class Embedded(NamedTuple):
     features: Tensor  # (N, d) on the CPU, all finite
     structure: Tensor  # (N,), as `structure_of` gives it
 
-    def unfamiliarity(self, labels: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Scores other images by their features and structure. Blanks and noise get 1."""
-        scores, own = fit_unfamiliarity(self.features, labels), self.structure
-        return lambda rows, structure: scores(rows).masked_fill_(is_featureless(structure, own), 1)
-
 
 def embed_sets(
-    model: nn.Module,
-    *sets: Images,
-    size: int | None = None,
-    precision: str = "float32",
-    cache: StrPath | None = None,
-    skip_bad: bool = False,
-    progress: Progress = True,
+    encoder: Encoder, *sets: Images, skip_bad: bool = False, progress: Progress = True
 ) -> list[Embedded]:
-    """Each set is read with the bands and the range of the first.
+    """Each set is read with the bands and the range of the first."""
+    return embed_each(encoder, alike(encoder.spec, *map(as_image_set, sets)), skip_bad, progress)
 
-    With a folder as the `cache`, no file is decoded that this model has embedded before.
-    """
-    waiting = alike(model, *map(as_image_set, sets))
-    encoder, done = Encoder(model, precision=precision, cache=cache), list[Embedded]()
+
+def embed_each(
+    encoder: Encoder, sets: Sequence[ImageSet], skip_bad: bool, progress: Progress
+) -> list[Embedded]:
+    """Each set is read in its own way. One error names the unreadable images of all."""
 
     def embedded(images: ImageSet) -> Embedded:
-        own = encoder.taking(images.input_spec(model, size))
+        own = encoder.taking(images.input_spec(encoder.spec))
         return Embedded(images, *own.encode(images, progress))
 
-    for position, images in enumerate(waiting):
-        later = [] if skip_bad else waiting[position + 1 :]
+    done = []
+    for position, images in enumerate(sets):
+        later = [] if skip_bad else sets[position + 1 :]
         try:
-            with naming_all(images.input_spec(model, size), *later):
+            with naming_all(images.input_spec(encoder.spec), *later):
                 done.append(embedded(images))
         except UnreadableImages as error:
             if not skip_bad:

@@ -6,7 +6,6 @@ all the images' features, and a seed. It returns weights (episodes, ways, d + 1)
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,19 +44,15 @@ def fit_centroids(support: Tensor, centre: Tensor, seed: int) -> Tensor:
 
 def fit_logistic(support: Tensor, centre: Tensor, seed: int) -> Tensor:
     """scikit-learn's logistic regression (L-BFGS, C = 1), on the features as they are."""
-    _, ways, shots, _ = support.shape
-    labels = torch.arange(ways).repeat_interleave(shots)
-    episodes = support[..., :-1].flatten(1, 2).cpu()
-    return torch.stack([logistic_weights(rows, labels) for rows in episodes]).to(support)
-
-
-def logistic_weights(rows: Tensor, labels: Tensor, **options: Any) -> Tensor:
-    """(N, d) and (N,) on the CPU → (classes, d + 1), bias last. The options are scikit-learn's."""
     from sklearn.linear_model import LogisticRegression  # slow to import
 
-    model = LogisticRegression(max_iter=1000, **options).fit(rows.numpy(), labels.numpy())
-    weights = torch.from_numpy(np.column_stack([model.coef_, model.intercept_])).to(rows)
-    return F.pad(weights, (0, 0, 1, 0)) if len(weights) == 1 else weights  # two classes share a row
+    _, ways, shots, _ = support.shape
+    labels, found = np.repeat(range(ways), shots), []
+    for rows in support[..., :-1].flatten(1, 2).cpu().numpy():
+        model = LogisticRegression(max_iter=1000).fit(rows, labels)
+        found.append(np.column_stack([model.coef_, model.intercept_]))
+    weights = torch.from_numpy(np.stack(found)).to(support)
+    return F.pad(weights, (0, 0, 1, 0)) if ways == 2 else weights  # two classes share a row
 
 
 CLASSIFIERS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {

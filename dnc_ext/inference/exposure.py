@@ -20,11 +20,15 @@ def digests(images: ImageSet) -> list[str]:
     return [hashlib.sha256(each).hexdigest()[:DIGITS] for each in pixels]
 
 
+def trained_digests(model: nn.Module) -> tuple[str, ...]:
+    return origin.labeled if (origin := info_of(model).origin) else ()
+
+
 def has_trained(model: nn.Module, images: ImageSet) -> Tensor:
     """(N,) bool. Reads nothing unless the model was fine-tuned."""
-    if not ((origin := info_of(model).origin) and origin.labeled):
+    if not (trained := set(trained_digests(model))):
         return torch.zeros(len(images), dtype=torch.bool)
-    return torch.tensor([*map(set(origin.labeled).__contains__, digests(images))])
+    return torch.tensor([*map(trained.__contains__, digests(images))])
 
 
 def record_trained(model: nn.Module, images: ImageSet) -> None:

@@ -1,6 +1,7 @@
 """How little an image resembles the labeled ones. docs/results.md has the measurements."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -29,51 +30,91 @@ def structure_of(x: Tensor) -> Tensor:
     return torch.where(whole > 0, share.clamp(min=1e-9), 0)
 
 
-def is_featureless(structure: Tensor, support: Tensor) -> Tensor:
-    """Whether each is blank or noise, as no image of the support is, by their `structure_of`."""
-    least = (NOISE_MARGIN * support).where(support > 0, NOISE).min().clamp(max=NOISE)
-    return torch.where(structure > 0, structure < least, support.all())
+@dataclass(frozen=True, eq=False)
+class Familiarity:
+    """Scores images from 0 to 1, by the cosine to the nearest class mean and labeled images.
 
-
-@torch.autocast("cpu", enabled=False)
-def fit_unfamiliarity(
-    support: Tensor, labels: Tensor, units: Tensor | None = None
-) -> Callable[[Tensor], Tensor]:
-    """Scores features from 0 to 1, by the cosine to the nearest class mean and labeled images.
-
-    Means serve a few labels best, and neighbours a class of several looks. `LIMIT` is the distance
-    that few labeled images have from the others, which makes it a conformal threshold. Those of
-    an image's own unit do not count as others: no new image will lie so near.
+    Means serve a few labels best, and neighbours a class of several looks.
     """
-    units = torch.arange(len(labels)) if units is None else units
-    known = F.normalize(support)
-    sums = torch.zeros(int(labels.max()) + 1, known.shape[1]).index_add_(0, labels, known)
-    means, step = F.normalize(sums), min(ROWS, MAX_VALUES // len(known) + 1)
-    counts = labels.bincount()
 
-    def distances(to_means: Tensor, to_images: Tensor, hidden: Tensor | None = None) -> Tensor:
-        cosines, nearest = to_images.topk(2)
-        first = labels[nearest[:, 0]]
-        gone = 0 if hidden is None else (hidden & (labels == first[:, None])).sum(1)
-        only = counts[first] - gone < 2  # the second would be of another class
-        return (2 - to_means.amax(1) - cosines[:, 0].where(only, cosines.mean(1))).clamp(min=0)
+    known: Tensor  # (N, d): the labeled features, of unit length
+    labels: Tensor  # (N,) their classes, from 0 without a gap
+    structure: Tensor  # (N,) their `structure_of`
+    limit: Tensor  # the distance that scores `LIMIT`
 
-    # A class's only unit says how far the classes lie apart, so it counts only if all do.
-    alone, usual = units_per_class(labels, units)[labels] == 1, []
-    cells = cells_of(labels, units)
-    mates = torch.zeros_like(known).index_add_(0, cells, known)
-    for held in (alone if alone.all() else ~alone).nonzero()[:, 0].split(step):
-        rows, own = known[held], labels[held]
-        rest = F.cosine_similarity(rows, sums[own] - mates[cells[held]])
-        rest, hidden = rest.masked_fill(alone[held], -1), units[held, None] == units
-        to_means = (rows @ means.T).scatter_(1, own[:, None], rest[:, None])
-        usual.append(distances(to_means, (rows @ known.T).masked_fill_(hidden, -1), hidden))
-    limit = torch.cat(usual).quantile(KEPT).clamp(min=1e-4)
+    @classmethod
+    @torch.autocast("cpu", enabled=False)
+    def fit(
+        cls,
+        features: Tensor,
+        labels: Tensor,
+        units: Tensor | None = None,
+        structure: Tensor | None = None,
+    ) -> "Familiarity":
+        """The limit is a distance that few labeled images have from the others, which makes it a
+        conformal threshold. Those of an image's own unit do not count as others: no new image will
+        lie so near.
+        """
+        units = torch.arange(len(labels)) if units is None else units
+        structure = torch.ones(len(labels)) if structure is None else structure
+        unfitted = cls(known := F.normalize(features), labels, structure, torch.ones(()))
+        # A class's only unit says how far the classes lie apart, so it counts only if all do.
+        alone, usual = units_per_class(labels, units)[labels] == 1, []
+        cells = cells_of(labels, units)
+        mates = torch.zeros_like(known).index_add_(0, cells, known)
+        for held in (alone if alone.all() else ~alone).nonzero()[:, 0].split(unfitted._step):
+            rows, own = known[held], labels[held]
+            rest = F.cosine_similarity(rows, unfitted._sums[own] - mates[cells[held]])
+            rest, hidden = rest.masked_fill(alone[held], -1), units[held, None] == units
+            to_means = (rows @ unfitted._means.T).scatter_(1, own[:, None], rest[:, None])
+            to_images = (rows @ known.T).masked_fill_(hidden, -1)
+            usual.append(unfitted._distances(to_means, to_images, hidden))
+        return replace(unfitted, limit=torch.cat(usual).quantile(KEPT).clamp(min=1e-4))
 
     @torch.autocast("cpu", enabled=False)
-    def scores(features: Tensor) -> Tensor:
-        units = map(F.normalize, features.split(step))
-        found = torch.cat([distances(rows @ means.T, rows @ known.T) for rows in units])
-        return found / (found + limit)
+    def __call__(self, features: Tensor, structure: Tensor | None = None) -> Tensor:
+        """(N,). Given their `structure_of`, blank images and noise get 1."""
+        structure = torch.ones(len(features)) if structure is None else structure
+        return torch.cat([*map(self.scores, *(x.split(self._step) for x in (features, structure)))])
 
-    return scores
+    def scores(self, features: Tensor, structure: Tensor) -> Tensor:
+        """The same in one piece, as an exported graph computes it."""
+        rows = F.normalize(features)
+        found = self._distances(rows @ self._means.T, rows @ self.known.T)
+        least, has_blank = self._featureless
+        is_odd = structure < least
+        if has_blank:  # then they are a class like any other
+            is_odd &= structure > 0
+        return (found / (found + self.limit)).masked_fill(is_odd, 1)
+
+    def _distances(
+        self, to_means: Tensor, to_images: Tensor, hidden: Tensor | None = None
+    ) -> Tensor:
+        cosines, nearest = to_images.topk(2)
+        first = self.labels[nearest[:, 0]]
+        gone = 0 if hidden is None else (hidden & (self.labels == first[:, None])).sum(1)
+        only = self._counts[first] - gone < 2  # the second would be of another class
+        return (2 - to_means.amax(1) - cosines[:, 0].where(only, cosines.mean(1))).clamp(min=0)
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        return self.labels.bincount()
+
+    @cached_property
+    def _sums(self) -> Tensor:
+        sums = torch.zeros(len(self._counts), self.known.shape[1])
+        return sums.index_add_(0, self.labels, self.known)
+
+    @cached_property
+    def _means(self) -> Tensor:
+        return F.normalize(self._sums)
+
+    @cached_property
+    def _featureless(self) -> tuple[float, bool]:
+        """The structure below which an image is noise, and whether a labeled one is blank."""
+        margins = (NOISE_MARGIN * self.structure).where(self.structure > 0, NOISE)
+        return min(margins.min().item(), NOISE), not self.structure.all()
+
+    @property
+    def _step(self) -> int:
+        return min(ROWS, MAX_VALUES // len(self.known) + 1)

@@ -17,7 +17,15 @@ def cells_of(labels: Tensor, units: Tensor) -> Tensor:
 
 
 def units_per_class(labels: Tensor, units: Tensor) -> Tensor:
-    return torch.stack([labels, units]).unique(dim=1)[0].bincount()
+    classes = labels.max() + 1
+    return ((units * classes + labels).unique() % classes).bincount()
+
+
+def folds_of(labels: Tensor, units: Tensor, count: int) -> Tensor:
+    """(N,) from 0, with each class spread evenly over the `count` folds."""
+    if are_single(units):
+        return labels.argsort(stable=True).argsort() % count
+    return deal(labels, units, count)
 
 
 def deal(labels: Tensor, units: Tensor, count: int) -> Tensor:

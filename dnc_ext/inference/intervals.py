@@ -33,6 +33,11 @@ class ClassRates:
 
 
 @dataclass(frozen=True)
+class LabelRates(ClassRates):
+    average_precision: Rate | None  # of its ranking of the tested images; None as `recall` is
+
+
+@dataclass(frozen=True)
 class Answers:
     """(N,) each: the tested images' classes, those that they got, and their units."""
 

@@ -20,12 +20,12 @@ from dnc_ext.data.scenes.ground import pixel_metres
 from dnc_ext.data.scenes.scene import Axis, Scene, Tiles, open_scene
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically
+from dnc_ext.inference.classifier import Classifier, support_classes
 from dnc_ext.inference.cover import Cover
 from dnc_ext.inference.embedded import Embedded
 from dnc_ext.inference.encoder import Encoded, Encoder
 from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.feature_rows import join_each
-from dnc_ext.inference.prediction import learn, support_classes
 from dnc_ext.progress import Progress, progress_bar
 
 MAX_TILES = 50_000_000
@@ -79,7 +79,7 @@ def map_scene(
     with open_scene(scene) as scene:
         if out is not None and Path(out).expanduser().resolve() == scene.path(0).resolve():
             raise InputError(f"the map would replace its scene, {out}; choose another name")
-        classes, own = support_classes(support := as_image_set(support))
+        classes = support_classes(support := as_image_set(support))
         for name, value in ("tile", tile), ("stride", stride):
             if value is not None and not (isinstance(value, int) and value > 0):
                 raise InputError(f"{name} must be a positive number of pixels, not {value!r}")
@@ -95,16 +95,14 @@ def map_scene(
         if sides == fitting:
             on_support = _blurred(run, support.tile, sides, spec.size)
             on_scene = _blurred(run, sides, support.tile, spec.size)
-        known = _embedded(
-            encoder.taking(support.input_spec(model, size)), on_support, support, progress
-        )
-        classifier, unfamiliarity = learn(known, progress), known.unfamiliarity(own)
+        own = encoder.taking(support.input_spec(model, size))
+        classifier = Classifier.of(own, _embedded(own, on_support, support, progress), progress)
         labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
         confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
         with closing(_windows(encoder, on_scene, scene, down, across, progress)) as windows:
             for cells, features, structure in windows:
-                confidences[cells], labels[cells] = classifier.best(features)
-                strange[cells] = unfamiliarity(features, structure) > LIMIT
+                confidences[cells], labels[cells] = classifier.layer.best(features)
+                strange[cells] = classifier.familiarity(features, structure) > LIMIT
         if not (mapped := np.count_nonzero(labels >= 0)):
             raise InputError(f"the scene {scene.names[0]} has nothing but no-data")
         if (share := np.count_nonzero(strange) / mapped) > FEW_STRANGE:

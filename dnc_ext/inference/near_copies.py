@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dnc_ext.data import ImageSet
+from dnc_ext.data import ImageSet, Labels
 
 SIDE, REACH = 48, 16  # of a thumbnail, and the greatest shift, in its pixels
 PADDED = (SIDE + REACH,) * 2  # so that no shift wraps around
@@ -33,12 +33,10 @@ def thumbnails(images: ImageSet) -> Tensor:
     return torch.cat([part.float().mean(3).round().byte() for part in pixels.split(BLOCK)])
 
 
-def near_copies(sets: Sequence[ImageSet], features: Tensor | None = None) -> Tensor:
-    """(N,): for each image of the labeled `sets`, the first that a chain of copies links it to."""
-    classes = [each.classes[k] for each in sets for k in each.labeling.indices.tolist()]
-    labels = torch.from_numpy(np.unique(classes, return_inverse=True)[1])
+def near_copies(sets: Sequence[ImageSet], labels: Labels, features: Tensor | None = None) -> Tensor:
+    """(N,): for each image of the `sets`, the first that a chain of copies links it to."""
     small, side = torch.cat([*map(thumbnails, sets)]), min(min(each.tile) for each in sets)
-    return chains(small, labels, features, side)
+    return chains(small, labels.strata, features, side)
 
 
 @torch.autocast("cpu", enabled=False)
@@ -88,7 +86,7 @@ def units_of(firsts: Tensor, groups: Sequence[str | None] | None) -> Tensor:
 
 
 def units_in(images: ImageSet, features: Tensor | None = None) -> Tensor:
-    return units_of(near_copies([images], features), images.labeling.groups)
+    return units_of(near_copies([images], images.labeling, features), images.labeling.groups)
 
 
 def merged(*mates: Tensor) -> Tensor:
@@ -99,6 +97,8 @@ def merged(*mates: Tensor) -> Tensor:
 
 def linked(size: int, pairs: Tensor) -> Tensor:
     """(size,): the first row that a chain of `pairs` (P, 2) links each row to."""
+    if pairs[:, 0].equal(pairs[:, 1]):
+        return torch.arange(size)
     from scipy.sparse import coo_matrix, csgraph  # slow to import
 
     graph = coo_matrix((np.ones(len(pairs)), tuple(pairs.T.numpy())), (size, size))

@@ -6,18 +6,21 @@ most lower that uncertainty over the whole set.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dnc_ext.data import Images, as_labeled
+from dnc_ext.data import Images, Labels, as_labeled
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference.embedded import Embedded, embed_sets
+from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.feature_rows import ROWS
-from dnc_ext.inference.prediction import Classifier, fit_calibrated
+from dnc_ext.inference.linear_layer import fit_layer
 from dnc_ext.inference.similarity import first_copies_after
+from dnc_ext.models import input_spec_of
 from dnc_ext.progress import Progress
 from dnc_ext.settings.everyday import SUGGESTIONS
 
@@ -73,9 +76,8 @@ def suggest(
     """
     SUGGESTIONS.require("count", count)
     labeled = [] if support is None else [as_labeled(support)]
-    *known, pool = embed_sets(
-        model, *labeled, images, size=size, precision=precision, cache=cache, progress=progress
-    )
+    encoder = Encoder(model, input_spec_of(model, size), precision, cache=cache)
+    *known, pool = embed_sets(encoder, *labeled, images, progress=progress)
     return suggestions(pool, count, *known, random=random)
 
 
@@ -90,52 +92,91 @@ def suggestions(
     if random:
         chosen = torch.randperm(len(free), generator=torch.Generator().manual_seed(0))[:count]
     else:
-        labels = free[:0] if support is None else support.images.labeling.indices
+        labels = Labels([], []) if support is None else support.images.labeling
         chosen = choose(pool.features[free], count, known, labels)
     positions = free[chosen].tolist()
     return Suggestions([pool.images.names[position] for position in positions], positions)
 
 
-@torch.autocast("cpu", enabled=False)
-def choose(features: Tensor, count: int, known: Tensor, labels: Tensor) -> Tensor:
+def choose(features: Tensor, count: int, known: Tensor, labels: Labels) -> Tensor:
     """Up to `count` rows of `features` (N, d), given the `known` features and their labels."""
-    drawn = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:SAMPLE]
-    spread, centre = torch.var_mean(_landmarks(F.normalize(features[drawn])), 0, correction=0)
-    scale = spread.sum().sqrt().clamp(min=1e-4)
+    is_fitted = len(set(labels.entries)) > 1
+    doubt = fit_layer(known, labels).doubt(features) if is_fitted else None
+    chooser = Chooser(features)
+    return torch.tensor(chooser.choose(count, chooser.reduced(known), doubt))
 
-    def scaled(rows: Tensor) -> Tensor:
-        return F.normalize(rows).sub_(centre).div_(scale)
 
-    others = scaled(features[drawn[:CROWD_SAMPLE]])
+class Reduced(NamedTuple):
+    """N images as the linear model sees them."""
 
-    def alike(rows: Tensor) -> Tensor:
-        return torch.cdist(rows, others).square_().mul_(-CROWD).exp_()
+    points: Tensor  # (N, DIRECTIONS + 1) along the set's main directions, and a constant
+    noises: Tensor  # (N,) of a label, which take in what those directions leave out
+    weights: Tensor  # (N,) less for an image among many like it
 
-    def weight(near: Tensor) -> Tensor:
-        """An image among many like it counts less, which gives a rare class its turn."""
-        return (1 + near.sum(1) - near.amax(1)) ** -CROWD_POWER  # the nearest may be itself
+    def take(self, rows: Tensor | list[int]) -> "Reduced":
+        return Reduced(*(part[rows] for part in self))
 
-    parts = map(scaled, features[drawn].split(ROWS))
-    sample = torch.cat([rows * weight(alike(rows)).sqrt()[:, None] for rows in parts])
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        *_, basis = torch.svd_lowrank(sample, min(DIRECTIONS, *sample.shape), niter=4)
 
-    def reduced(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Along the main directions; a noise that takes in what is left; and the weight."""
-        points, near = (rows := scaled(rows)) @ basis, alike(rows)
+class Chooser:
+    """Does once, for a set's `features` (N, d), all the work that no label changes."""
+
+    @torch.autocast("cpu", enabled=False)
+    def __init__(self, features: Tensor) -> None:
+        drawn = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:SAMPLE]
+        landmarks = _landmarks(F.normalize(features[drawn]))
+        spread, self._centre = torch.var_mean(landmarks, 0, correction=0)
+        self._scale = spread.sum().sqrt().clamp(min=1e-4)
+        self._others = self._scaled(features[drawn[:CROWD_SAMPLE]])
+        parts = map(self._scaled, features[drawn].split(ROWS))
+        sample = torch.cat([rows * _weight(self._alike(rows)).sqrt()[:, None] for rows in parts])
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            *_, self._basis = torch.svd_lowrank(sample, min(DIRECTIONS, *sample.shape), niter=4)
+        self.images = self.reduced(features)
+
+    @torch.autocast("cpu", enabled=False)
+    def choose(
+        self, count: int, known: Reduced, doubt: Tensor | None = None, among: Tensor | None = None
+    ) -> list[int]:
+        """Up to `count` rows of the set, the most useful first.
+
+        Args:
+            known: The labeled images: `images.take(rows)` of the set's own, or `reduced` others.
+            doubt: (N,) the `LinearLayer.doubt` of their classifier, if they have one.
+            among: The rows that may be chosen; by default all.
+        """
+        among = torch.arange(len(self.images.points)) if among is None else among
+        points, noises, weights = self.images.take(among)
+        seen, noise = known.points.double(), known.noises.double()
+        covariance = (torch.eye(points.shape[1]) + seen.T @ (seen / noise[:, None])).inverse()
+        weights = weights if doubt is None else weights * (LEAST_DOUBT + doubt[among])
+        return among[most_informative(points, noises, weights, covariance, count)].tolist()
+
+    @torch.autocast("cpu", enabled=False)
+    def reduced(self, features: Tensor) -> Reduced:
+        parts = map(self._reduced, features.split(ROWS))
+        return Reduced(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _reduced(self, rows: Tensor) -> Reduced:
+        points, near = (rows := self._scaled(rows)) @ self._basis, self._alike(rows)
         left, close = rows.square().sum(1) - points.square().sum(1), near.square()
         # Halfway to its close neighbours, lest an image be picked for what is peculiar to it.
         own = 1 - close.amax(1, keepdim=True)
-        local = (close @ (others @ basis) + own * points) / (close.sum(1, keepdim=True) + own)
+        local = close @ (self._others @ self._basis) + own * points
+        local /= close.sum(1, keepdim=True) + own
         points = F.pad((points + local) / 2, (0, 1), value=INTERCEPT)
-        return points, NOISE + left.clamp(min=0), weight(near)
+        return Reduced(points, NOISE + left.clamp(min=0), _weight(near))
 
-    points, noises, weights = map(torch.cat, zip(*map(reduced, features.split(ROWS)), strict=True))
-    seen, noise, _ = (each.double() for each in reduced(known))
-    covariance = (torch.eye(points.shape[1]) + seen.T @ (seen / noise[:, None])).inverse()
-    weights *= _doubt(features, known, labels)
-    return torch.tensor(most_informative(points, noises, weights, covariance, count))
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return F.normalize(rows).sub_(self._centre).div_(self._scale)
+
+    def _alike(self, rows: Tensor) -> Tensor:
+        return torch.cdist(rows, self._others).square_().mul_(-CROWD).exp_()
+
+
+def _weight(near: Tensor) -> Tensor:
+    """An image among many like it counts less, which gives a rare class its turn."""
+    return (1 + near.sum(1) - near.amax(1)) ** -CROWD_POWER  # the nearest may be itself
 
 
 def _landmarks(units: Tensor) -> Tensor:
@@ -145,15 +186,6 @@ def _landmarks(units: Tensor) -> Tensor:
         found.append(units[nearest.argmin()])
         nearest = nearest.maximum(units @ found[-1])
     return torch.stack(found)
-
-
-def _doubt(features: Tensor, known: Tensor, labels: Tensor) -> Tensor:
-    """Near 1 where the classifier's two best classes tie, and near 0 where it is sure."""
-    present, labels = labels.unique(return_inverse=True)
-    if len(present) < 2:
-        return torch.ones(len(features))
-    chances, _ = Classifier([], *fit_calibrated(known, labels, False)).best_two(features)
-    return 1 + LEAST_DOUBT - (chances[:, 0] - chances[:, 1])
 
 
 def most_informative(

@@ -15,8 +15,8 @@ from dnc_ext.files import StrPath
 from dnc_ext.inference.exposure import has_trained, record_trained
 from dnc_ext.inference.feature_rows import require_finite
 from dnc_ext.inference.folds import hold_out
+from dnc_ext.inference.logistic import fit_logistic
 from dnc_ext.inference.near_copies import units_in
-from dnc_ext.inference.prediction import fit_linear
 from dnc_ext.models import evaluating, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
@@ -87,7 +87,8 @@ class Finetune(ScaledRecipe):
 
     def accuracy(self, features: Tensor) -> float:
         """In percent, over the held-out images' classes, of the classifier of `predict`."""
-        weight, bias = fit_linear(require_finite(features)[~self.held], self.labels[~self.held])
+        known = self.labels.masked_fill(self.held, -1)[None]
+        (weight,), (bias,) = fit_logistic(require_finite(features), known, int(known.max()) + 1)
         truth = self.labels[self.held]
         right = F.linear(features[self.held], weight, bias).argmax(1) == truth
         return distributed.shared(100 * (truth.bincount(right) / truth.bincount()).nanmean().item())

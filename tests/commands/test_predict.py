@@ -15,7 +15,8 @@ from torch.utils.data import Subset
 
 from dnc_ext import embed, load_adapter, load_images, models, predict
 from dnc_ext.errors import InputError
-from dnc_ext.inference.prediction import fit_calibrated
+from dnc_ext.inference.linear_layer import fit_layer
+from tests.inference.clusters import named
 from tests.pictures import noise, save
 
 
@@ -52,15 +53,16 @@ def test_confidence_is_near_the_accuracy(separation, width):
     """From classes that cannot be told apart, to many features that invite overfitting."""
     labels = torch.arange(4).repeat(1040)
     features = 50 + 7 * (separation * F.one_hot(labels, width) + torch.randn(len(labels), width))
-    layer = fit_calibrated(features[:160], labels[:160], progress=False)
-    confidence, guess = F.linear(features[160:], *layer).softmax(1).max(1)
+    layer = fit_layer(features[:160], named(labels[:160]))
+    confidence, guess = layer.best(features[160:])
     assert abs(confidence.mean() - (guess == labels[160:]).float().mean()) < 0.08
 
 
 def test_a_large_class_is_not_favoured():
     labels = torch.tensor([0] * 300 + [1] * 30)
-    weight, bias = fit_calibrated(2 * labels[:, None] - 1 + torch.randn(330, 1), labels, False)
-    assert abs(bias.diff() / weight[:, 0].diff()) < 0.4  # it would be 1.15 by the classes' sizes
+    layer = fit_layer(2 * labels[:, None] - 1 + torch.randn(330, 1), named(labels))
+    # By the classes' sizes it would be 1.15.
+    assert abs(layer.bias.diff() / layer.weight[:, 0].diff()) < 0.4
 
 
 def test_equal_images_in_two_classes_give_an_even_chance():

@@ -32,7 +32,7 @@ def test_renaming_to_a_class_merges_the_two():
 def test_joined_labels_share_their_classes_and_groups():
     first = Labels.named(["b", "c"], groups=["p1", ""])
     both = first.joined(Labels.named(["a", "c"], groups=[None, "p1"]))
-    assert (both.classes, both.indices.tolist()) == (["a", "b", "c"], [1, 2, 0, 2])
+    assert (both.classes, both.indices.tolist()) == (["b", "c", "a"], [0, 1, 2, 1])
     assert both.group_numbers.tolist() == [0, 1, 2, 0]
     assert both.take([1, 2]).groups is None
 

@@ -13,8 +13,9 @@ from dnc_ext import embed, load_images
 from dnc_ext.errors import DncWarning, UnreadableImages
 from dnc_ext.inference import cache
 from dnc_ext.inference.embedded import embed_sets
+from dnc_ext.inference.encoder import Encoder
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.models import InputSpec
+from dnc_ext.models import InputSpec, input_spec_of
 from dnc_ext.ops.build import sources
 from tests.pictures import class_folders, noise, save
 
@@ -35,6 +36,10 @@ def model():
     return Counting(3, 4, 3)
 
 
+def encoder(model, tmp_path, size=8):
+    return Encoder(model, input_spec_of(model, size), cache=tmp_path / "cache")
+
+
 @pytest.fixture
 def embedded(model, folder, tmp_path):
     """How many images the model is shown for the folder's features, which must be right."""
@@ -42,7 +47,7 @@ def embedded(model, folder, tmp_path):
     def run(size=8, **options):
         model.seen = 0
         images = load_images(folder)
-        (found,) = embed_sets(model, images, size=size, cache=tmp_path / "cache", **options)
+        (found,) = embed_sets(encoder(model, tmp_path, size), images, **options)
         seen = model.seen
         torch.testing.assert_close(found.features, embed(model, found.images, size=size))
         return seen
@@ -96,7 +101,7 @@ def test_running_a_divided_model_does_not_change_its_key():
 
 def test_a_damaged_row_is_computed_again(embedded, model, folder, tmp_path):
     model.seen = 0
-    (found,) = embed_sets(model, load_images(folder), size=8, cache=tmp_path / "cache")
+    (found,) = embed_sets(encoder(model, tmp_path), load_images(folder))
     (file,) = (tmp_path / "cache").iterdir()
     row = found.features[2].numpy().tobytes()
     file.write_bytes(file.read_bytes().replace(row, b"\xff" * len(row)))
@@ -156,7 +161,7 @@ def test_warnings_about_images_outlast_their_decoding(embedded, folder):
 
 def test_an_edit_is_noticed_in_a_set_that_was_embedded_before(model, folder, tmp_path):
     images, model.seen = load_images(folder), 0
-    (before,) = embed_sets(model, images, size=8, cache=tmp_path / "cache")
+    (before,) = embed_sets(encoder(model, tmp_path), images)
     save(images.paths[0], noise(8, 8, 3, seed=9))
-    (after,) = embed_sets(model, images, size=8, cache=tmp_path / "cache")
+    (after,) = embed_sets(encoder(model, tmp_path), images)
     assert (before.features != after.features).any(1).tolist() == [True] + [False] * 5

@@ -11,14 +11,15 @@ from torch import nn
 from dnc_ext import check, predict
 from dnc_ext.errors import InputError
 from dnc_ext.inference import advice
-from dnc_ext.inference.checking import Sample, check_features
+from dnc_ext.inference.checking import chance_of_lower, check_features
+from dnc_ext.inference.examples import Examples
 from dnc_ext.inference.intervals import Answers, class_rates, overall_rates, wilson
 from dnc_ext.inference.suggestion import choose
-from tests.inference.clusters import clusters
+from tests.inference.clusters import clusters, named
 
 
 def sample(features, labels):
-    return Sample(features, ["abcdef"[k] for k in labels], [f"{n}.png" for n in range(len(labels))])
+    return Examples.bare(features, named(labels), [f"{n}.png" for n in range(len(labels))])
 
 
 def answers(confusion):
@@ -52,6 +53,12 @@ def test_intervals_are_scipys(right, count):
     assert (rate.low, rate.high) == pytest.approx((100 * peer.low, 100 * peer.high), abs=0.01)
 
 
+def test_the_rank_test_is_scipys():
+    first, second = torch.randn(30), torch.randn(200) + 0.5
+    peer = scipy.stats.mannwhitneyu(first, second, alternative="less")
+    assert chance_of_lower(first, second) == pytest.approx(peer.pvalue)
+
+
 def test_the_interval_of_the_average_class_holds_as_often_as_it_claims():
     recalls, counts = np.array([0.95, 0.9, 0.8, 0.7]), np.array([60, 10, 5, 3])
     held = []
@@ -79,8 +86,8 @@ def test_the_verdict_knows_of_chosen_labels():
     rows = torch.randperm(600)[:30]
     fair = check_features(sample(features[rows], labels[rows]), unlabeled=features)
     assert (fair.confidence, "harder" in fair.verdict) == (None, False)
-    rows = choose(features, 10, features[:0], labels[:0])
-    rows = torch.cat([rows, choose(features, 20, features[rows], labels[rows])]).unique()
+    rows = choose(features, 10, features[:0], named([]))
+    rows = torch.cat([rows, choose(features, 20, features[rows], named(labels[rows]))]).unique()
     chosen = check_features(sample(features[rows], labels[rows]), unlabeled=features)
     assert f"at most about {chosen.confidence:.0f}% of the others right" in chosen.verdict
     unknown = check_features(sample(torch.randn(20, 8), labels[::30]))

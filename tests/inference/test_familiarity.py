@@ -7,14 +7,14 @@ from torch import nn
 
 from dnc_ext import predict
 from dnc_ext.errors import DncWarning
-from dnc_ext.inference.familiarity import LIMIT, fit_unfamiliarity
+from dnc_ext.inference.familiarity import LIMIT, Familiarity
 from tests.inference.clusters import clusters
 
 
 @pytest.mark.parametrize("counts", [(5, 5, 5, 5), (30, 3, 1, 2), (1, 1, 1, 1)])
 def test_other_classes_score_higher(counts):
     features, labels = clusters([100] * 8, noise=0.5)
-    scores = fit_unfamiliarity(*clusters(counts, noise=0.5))(features)
+    scores = Familiarity.fit(*clusters(counts, noise=0.5))(features)
     assert roc_auc_score(labels >= 4, scores) > 0.97
     assert (scores[labels == 2] <= LIMIT).float().mean() > 0.3  # though it may have one label
     assert ((scores >= 0) & (scores < 1)).all()
@@ -22,7 +22,7 @@ def test_other_classes_score_higher(counts):
 
 def test_the_limit_keeps_most_familiar_images_and_few_others():
     features, labels = clusters([50] * 8, noise=0.5)
-    kept = [fit_unfamiliarity(*clusters([5] * 4, noise=0.5))(features) <= LIMIT for _ in range(20)]
+    kept = [Familiarity.fit(*clusters([5] * 4, noise=0.5))(features) <= LIMIT for _ in range(20)]
     assert 0.9 < np.mean([each[labels < 4].float().mean() for each in kept]) < 0.999
     assert np.mean([each[labels >= 4].float().mean() for each in kept]) < 0.1
 

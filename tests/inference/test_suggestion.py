@@ -9,16 +9,16 @@ from dnc_ext.errors import InputError
 from dnc_ext.inference import suggestion
 from dnc_ext.inference.similarity import first_copies
 from dnc_ext.inference.suggestion import choose, most_informative
-from tests.inference.clusters import clusters
+from tests.inference.clusters import clusters, named
 
 
 @pytest.mark.parametrize("sample", [2000, 150])
 def test_a_first_round_reaches_the_rare_classes(monkeypatch, sample):
     monkeypatch.setattr(suggestion, "CROWD_SAMPLE", sample)
     features, labels = clusters([2000, 20, 20, 10, 10])
-    picks = choose(features, 8, features[:0], labels[:0])
+    picks = choose(features, 8, features[:0], named([]))
     assert labels[picks].unique().tolist() == [0, 1, 2, 3, 4]
-    assert choose(features, 3, features[:0], labels[:0]).tolist() == picks[:3].tolist()
+    assert choose(features, 3, features[:0], named([])).tolist() == picks[:3].tolist()
 
 
 @pytest.mark.parametrize(("names", "order"), [([0, 1, 1], [0, 1]), ([0, 0, 1], [1, 0])])
@@ -27,7 +27,7 @@ def test_a_later_round_takes_the_doubtful_first_and_then_the_other_unseen(names,
     a, b, c, *new = torch.eye(5)
     groups = torch.stack([a + b + new[0], b + c + new[1], a, b, c]).repeat_interleave(20, 0)
     features = groups + 0.02 * torch.randn(100, 5)
-    picks = choose(features, 2, torch.stack([a, b, c]), torch.tensor(names))
+    picks = choose(features, 2, torch.stack([a, b, c]), named(names))
     assert (picks // 20).tolist() == order
 
 

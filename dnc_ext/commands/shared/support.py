@@ -10,7 +10,7 @@ from dnc_ext.data.labels.table_rows import ONE_HOT
 from dnc_ext.data.listing.folder import image_names, is_left_out
 from dnc_ext.data.listing.stand_ins import find_originals
 from dnc_ext.errors import warn
-from dnc_ext.inference.prediction import support_classes
+from dnc_ext.inference.classifier import support_classes
 from dnc_ext.settings.everyday import Predict, Suggest
 from dnc_ext.settings.groups import Reading, Tables
 

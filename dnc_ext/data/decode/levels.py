@@ -26,8 +26,6 @@ def levels_of(source: Source, shuffled: Sequence[int], spec: InputSpec) -> np.nd
 
 def warn_of_other_levels(support: np.ndarray, new: np.ndarray, spec: InputSpec) -> None:
     """The new images may all be of one class, so only levels beyond every labeled image count."""
-    if not len(support):
-        return
     low, high, usual = support.min(0), support.max(0), np.median(new, 0)
     widths = np.ptp(spec.file_range, axis=1)
     margin = MARGIN * widths + (high - low) / len(support)  # few images miss their kind's extremes

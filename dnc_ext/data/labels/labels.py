@@ -1,11 +1,13 @@
 """Which image has which classes, and any groups."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from dnc_ext.data.labels.class_names import composed
 from dnc_ext.errors import InputError, listed
 
 Named = str | Collection[str] | None  # an image's class, its classes, or None if it has no label
@@ -71,6 +73,15 @@ class Labels:
         return matrix
 
     @property
+    def strata(self) -> Tensor:
+        """(N,) from 0 without a gap: each image's class, by which to divide a set evenly. Of
+        several labels it is the rarest, and images that have none are a stratum too.
+        """
+        counts = Counter(position for entry in self.entries for position in entry or ())
+        rarest = [min(entry or (), key=counts.__getitem__, default=-1) for entry in self.entries]
+        return torch.tensor(rarest, dtype=torch.long).unique(return_inverse=True)[1]
+
+    @property
     def group_numbers(self) -> Tensor | None:
         """(N,) from 0, or None without groups. An image that has no group is one of its own."""
         if self.groups is None:
@@ -90,14 +101,19 @@ class Labels:
         present = sorted({position for entry in set(self.entries) for position in entry or ()})
         return self._renumbered([self.classes[position] for position in present], self.classes)
 
+    def ordered(self) -> "Labels":
+        """With the classes in string order."""
+        return self._renumbered(sorted(self.classes), self.classes)
+
     def joined(self, other: "Labels") -> "Labels":
-        """These images and then the `other`s, with the classes of both in string order."""
-        classes = sorted({*self.classes, *other.classes})
-        first, second = (each._renumbered(classes, each.classes) for each in (self, other))
+        """These images and then the `other`s. Classes that only those have come last."""
+        spellings = {composed(name): name for name in self.classes}
+        names = [spellings.get(composed(name), name) for name in other.classes]
+        classes = self.with_classes(*names).classes
         groups = [group for each in (self, other) for group in each.groups or [None] * len(each)]
         return Labels(
             classes,
-            first.entries + second.entries,
+            self.entries + other._renumbered(classes, names).entries,
             groups if any(groups) else None,
             self.multi_label or other.multi_label,
         )

@@ -15,14 +15,15 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.alike import alike
 from dnc_ext.errors import DncError, InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
+from dnc_ext.inference.classifier import Classifier, support_classes
 from dnc_ext.inference.embedded import embed_sets
 from dnc_ext.inference.embedding import embed
+from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.export.integer_graph import Plan, Precision
 from dnc_ext.inference.export.onnx_file import input_of, onnx_file
 from dnc_ext.inference.export.quantizing import attempts
 from dnc_ext.inference.export.runtime import Verification, require_runtime, verified
 from dnc_ext.inference.export.timm_folder import timm_folder
-from dnc_ext.inference.prediction import learn, support_classes
 from dnc_ext.progress import Progress, counting
 
 MOST_VERIFIED, MOST_CALIBRATED, MOST_PROBED = 1000, 256, 16
@@ -106,8 +107,9 @@ def converted(
     if support is not None:
         if not as_onnx:
             timm_folder(merged, None)  # refuses before the long work
-        (known,) = embed_sets(model, support, size=size, progress=progress)
-        classifier = learn(known, progress)
+        encoder = Encoder(model, models.input_spec_of(model, size))
+        (known,) = embed_sets(encoder, support, progress=progress)
+        classifier = Classifier.of(encoder, known, progress).layer
     if not as_onnx:
         return partial(write_folder_atomically, path, timm_folder(merged, classifier)), {}
 

@@ -5,13 +5,12 @@ import warnings
 
 import onnx
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.errors import DncError, InputError, first_line
 from dnc_ext.inference.export.instructions import instructions
-from dnc_ext.inference.prediction import Classifier
+from dnc_ext.inference.linear_layer import LinearLayer
 
 OPSET = 18
 MAX_BYTES = 2**31  # protobuf's limit
@@ -29,7 +28,7 @@ def input_of(pixels: Tensor, spec: models.InputSpec) -> Tensor:
 class _Deployed(nn.Module):
     """(N, C, size, size) → any probabilities (N, classes), and features (N, d)."""
 
-    def __init__(self, model: nn.Module, classifier: Classifier | None) -> None:
+    def __init__(self, model: nn.Module, classifier: LinearLayer | None) -> None:
         super().__init__()
         self.model, self.classifier = model, classifier
         spec = models.input_spec_of(model)
@@ -44,11 +43,10 @@ class _Deployed(nn.Module):
         features = models.features(self.model, images * self.scale + self.shift)
         if self.classifier is None:
             return (features,)
-        logits = F.linear(features, self.classifier.weight, self.classifier.bias)
-        return logits.softmax(1), features
+        return self.classifier(features), features
 
 
-def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
+def onnx_file(model: nn.Module, classifier: LinearLayer | None) -> bytes:
     """Of a merged model on the CPU. docs/formats.md specifies it."""
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= MAX_BYTES:
         raise InputError("the model's weights are past the 2 GiB that one ONNX file can hold")

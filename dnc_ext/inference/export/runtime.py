@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dnc_ext.data.decode.raster import from_extra
 from dnc_ext.errors import DncError, first_line
-from dnc_ext.inference.prediction import Classifier
+from dnc_ext.inference.linear_layer import LinearLayer
 
 LEAST_AGREEMENT = 95
 # Of ResNet-18's answers from five labels a class, a noise of 2% changed 4 to 9%, and one of 0.4%
@@ -84,7 +84,7 @@ def noise_of(found: Tensor, exact: Tensor) -> float:
 
 
 def verified(
-    file: bytes, batches: Iterable[Tensor], features: Tensor, classifier: Classifier | None
+    file: bytes, batches: Iterable[Tensor], features: Tensor, classifier: LinearLayer | None
 ) -> Verification:
     """`features` (N, d) are ours, of the images in `batches`."""
     session, outputs, seconds = session_of(file), list[list[np.ndarray]](), []

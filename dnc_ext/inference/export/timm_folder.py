@@ -11,13 +11,13 @@ from torch import nn
 from dnc_ext import archive, models
 from dnc_ext.errors import InputError, first_line, warn
 from dnc_ext.inference.export.instructions import instructions
-from dnc_ext.inference.prediction import Classifier
+from dnc_ext.inference.linear_layer import LinearLayer
 from dnc_ext.models.libraries import timm_arguments
 
 TOLERANCE = 1e-3  # of the greatest output
 
 
-def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, bytes]:
+def timm_folder(model: nn.Module, classifier: LinearLayer | None) -> dict[str, bytes]:
     """Of a merged model on the CPU, by file name. docs/formats.md specifies them."""
     try:
         architecture, arguments = timm_arguments(model)
@@ -71,7 +71,7 @@ def timm_folder(model: nn.Module, classifier: Classifier | None) -> dict[str, by
 
 @torch.no_grad()
 def _rebuilt(
-    model: nn.Module, classifier: Classifier | None, architecture: str, arguments: dict[str, Any]
+    model: nn.Module, classifier: LinearLayer | None, architecture: str, arguments: dict[str, Any]
 ) -> Any:
     """The model as timm will build it, once that is seen to compute the same."""
     classes = len(classifier.classes) if classifier else 0
