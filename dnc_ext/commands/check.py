@@ -27,7 +27,9 @@ def execute(job: Check) -> dict[str, Any]:
         options = job.tables.given() | job.reading.given() | {"labels": job.test}
         given.append(load_labeled(job.images or folder, **options))
     elif job.test:
-        given.append(load_labeled(job.test, **job.reading.given()))
+        given.append(
+            load_labeled(job.test, multi_label=job.tables.multi_label, **job.reading.given())
+        )
     require_few_classes(*given)
     if not job.test and job.images and job.has_labels:
         given.append(few_of(load_images(job.images, **job.reading.given())))

@@ -25,6 +25,7 @@ def load_images(
     file_column: str | None = None,
     class_column: str | None = None,
     group_column: str | None = None,
+    multi_label: bool = False,
     layout: str | None = None,
     skip_bad: bool = False,
     bands: Numbers = None,
@@ -41,6 +42,8 @@ def load_images(
         labels: A CSV file of file and class, or several. The set has the images that they label.
         file_column, class_column: Their titles, if they are unusual.
         group_column: The title of their patients, sites or videos, which tests keep together.
+        multi_label: An image may have any number of labels: as "a|b", in several rows, or in a
+            column of 0 and 1 for each. A Dataset gives them as a list of strings, without this.
         layout: One of the benchmark's data sets, such as "chestx", as its publisher ships it.
         skip_bad: Tries each image now, and leaves out those that cannot be read, with a warning.
             The set's `skipped` has them.
@@ -72,13 +75,13 @@ def load_images(
             raise InputError("labels and layout need the path of a folder")
         images = as_image_set(path).read_by(reading)
     elif layout is None:
-        folder = FolderSource(Path(path).expanduser())
+        folder = FolderSource(Path(path).expanduser(), multi_label)
         paths = [Path(table).expanduser() for table in tables]
         columns = file_column, class_column, group_column
         source = read_labels(folder, paths, *columns) if paths else folder
         images = ImageSet(source, reading=reading)
         images.survey.pile = ImageSet(folder).survey if paths else None
-    elif tables:
+    elif tables or multi_label:
         raise InputError(f"the layout {layout} brings its own labels")
     else:
         require_one_of("layout", layout := str(layout).lower(), BENCHMARKS)

@@ -7,6 +7,7 @@ from dnc_ext.settings import COUNT, HELD_OUT, SEED, between
 from dnc_ext.settings.groups import (
     ALGORITHM,
     NETWORK_TO_ADAPT,
+    PLAIN_TABLES,
     SKIP_BAD,
     UNGROUPED_TABLES,
     Adapting,
@@ -38,7 +39,7 @@ class Adapt(Job):
     network: Network = NETWORK_TO_ADAPT
     reading: Reading = group(Reading)
     adapting: Adapting = group(Adapting)
-    tables: Tables = UNGROUPED_TABLES
+    tables: Tables = PLAIN_TABLES
 
     def validate(self) -> None:
         self.adapting.check_source()
@@ -158,7 +159,7 @@ class Map(Job):
     )
     stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
     reject: bool = flag(False, "Give no class to a tile that resembles no labeled one.")
-    tables: Tables = UNGROUPED_TABLES
+    tables: Tables = PLAIN_TABLES
     network: Network = group(Network)
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding, without=["no_cache", "skip_bad"])

@@ -76,6 +76,9 @@ class Tables(Record):
     group_column: str | None = flag(
         None, "The title of its patients, sites or videos. Each is held out whole.", metavar="TITLE"
     )
+    multi_label: bool = flag(
+        False, "An image may have several labels: as a|b, in several rows, or in 0/1 columns."
+    )
 
     def validate(self) -> None:
         if self.group_column and not self.labels:
@@ -85,6 +88,7 @@ class Tables(Record):
 
 
 UNGROUPED_TABLES = group(Tables, without=["group_column"])  # for a command that holds nothing out
+PLAIN_TABLES = group(Tables, without=["group_column", "multi_label"])
 
 
 class Encoding(Record):

@@ -19,10 +19,10 @@ from dnc_ext.settings.groups import (
     DEVICE,
     LAYOUT,
     NETWORK_TO_ADAPT,
+    PLAIN_TABLES,
     SIZE,
     SKIP_BAD,
     TRAINING_PRECISION,
-    UNGROUPED_TABLES,
     Adapting,
     Encoding,
     Network,
@@ -68,7 +68,7 @@ class Run(Job):
     skip_bad: bool = SKIP_BAD
     algorithm: str = ALGORITHM
     splitting: Splitting = group(Splitting)
-    tables: Tables = group(Tables)
+    tables: Tables = group(Tables, without=["multi_label"])
     planning: Planning = group(Planning)
     network: Network = NETWORK_TO_ADAPT
     reading: Reading = group(Reading)
@@ -99,7 +99,7 @@ class Episodic(Job):
     ways: int = flag(5, "Classes in an episode.")
     seed: int = flag(0, "Seeds the episodes.", SEED)
     layout: str | None = LAYOUT
-    tables: Tables = UNGROUPED_TABLES
+    tables: Tables = PLAIN_TABLES
     network: Network = group(Network)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dnc_ext.data.labels.class_names import composed, lists_among, merged, no_classes
+from dnc_ext.data.labels.class_names import ONE_CLASS, composed, lists_among, merged, no_classes
+from dnc_ext.data.labels.label_lists import label_lists
 from dnc_ext.data.labels.table_rows import ONE_HOT, read_table
 from dnc_ext.errors import listed, warn
 
@@ -44,17 +45,20 @@ def folder_classes(root: Path, names: Sequence[str]) -> FolderClasses:
     return FolderClasses(classes, dict(others))
 
 
-def usable_classes(root: Path, classes: dict[str, str]) -> dict[str, str] | str:
-    """`classes` with one spelling for each, or why they are no labels."""
+def usable_classes(root: Path, classes: dict[str, str], multi_label: bool) -> dict[str, str] | str:
+    """`classes` with one spelling for each, or why they are no labels. Several are joined by |."""
     labels = set(classes.values())
     if not labels or (labels <= NOT_BY_CLASS and all(name.count("/") > 1 for name in classes)):
         return f"each must lie at {root}/CLASS/FILE, but there are no class folders with images"
     for name, label in classes.items():
         if "/" in label and f"{label}/" in name:
             return f"each must lie at {root}/CLASS/FILE, but {name} does not"
+    if multi_label:
+        each = label_lists(classes.values(), str(root))
+        return {name: "|".join(sorted(each[label])) for name, label in classes.items()}
     if lists := lists_among(labels):
         name = next(name for name, label in classes.items() if label in lists)
-        return f"{root / name} has several classes, '{classes[name]}', but an image has one class"
+        return f"{root / name} has several classes, '{classes[name]}', but {ONE_CLASS}"
     spellings = merged(classes.values(), str(root))
     return {name: spellings[label] for name, label in classes.items()}
 

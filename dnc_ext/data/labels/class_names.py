@@ -18,6 +18,7 @@ WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")  # pandas writes 1 so, in a column that
 NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 LISTING, JOINING = re.compile(r"[|;,]"), re.compile(r"[|;,/+&]| and ")
 SURE_LIST = re.compile(r"^\w.*[|;]|^[\[{].*[\]}]$")
+ONE_CLASS = "an image has one class, unless --multi-label is given"
 LIST_MARKS = " [](){}'\""
 
 
@@ -51,7 +52,7 @@ def merged(names: Iterable[str], where: str) -> dict[str, str]:
         if any(_spelling(part) in seen for part in _parts(name, JOINING)) or (
             len(spaced) > 1 and all(_spelling(word) in seen for word in spaced)
         ):
-            remarks.append(f"'{name}' in {where} counts as a class of its own: an image has one")
+            remarks.append(f"'{name}' in {where} counts as one class of its own")
     for remark in remarks:
         warn(remark)
     return classes

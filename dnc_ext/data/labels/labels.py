@@ -45,6 +45,18 @@ class Labels:
         labels = cls(list(classes), [], known, multi_label)
         return replace(labels, entries=labels._entries_of(names))
 
+    @classmethod
+    def of_cells(
+        cls,
+        cells: Iterable[str],
+        multi_label: bool,
+        classes: Sequence[str] | None = None,
+        groups: Sequence[str | None] | None = None,
+    ) -> "Labels":
+        """From each image's class or, if multi-label, its labels joined by |."""
+        each = (cell.split("|") if cell else [] for cell in cells) if multi_label else cells
+        return cls.named(each, classes, groups=groups, multi_label=multi_label)
+
     def __len__(self) -> int:
         return len(self.entries)
 

@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dnc_ext.data.labels.class_folders import folder_classes, usable_classes
-from dnc_ext.data.labels.class_names import WHOLE_FLOAT, composed, lists_among, merged, no_classes
+from dnc_ext.data.labels.class_names import (
+    ONE_CLASS,
+    WHOLE_FLOAT,
+    composed,
+    lists_among,
+    merged,
+    no_classes,
+)
 from dnc_ext.data.labels.finder import Finder
+from dnc_ext.data.labels.label_lists import NO_LABELS, label_lists
 from dnc_ext.data.labels.table_rows import Row, Table, quoted, read_table
 from dnc_ext.data.listing.entries import Entry, ListedSource
 from dnc_ext.data.listing.folder import FolderSource
@@ -26,7 +34,8 @@ def read_labels(
     given = {"file": file_column, "class": class_column}
     if group_column:
         given["group"] = group_column
-    read, finder = {table: read_table(table, given) for table in tables}, Finder(folder)
+    multi_label, finder = folder.multi_label, Finder(folder)
+    read = {table: read_table(table, given, multi_label) for table in tables}
     names, first = listed(list(map(str, tables))), read[tables[0]]
     for column, title in given.items():
         if title and not any(column in own.columns for own in read.values()):
@@ -35,7 +44,7 @@ def read_labels(
                 f"the titles of {tables[0]} are {quoted(first.titles)}"
             )
     if with_classes := {table: own for table, own in read.items() if "class" in own.columns}:
-        classes = _classes(with_classes, finder)
+        classes = classes_in(with_classes, finder, multi_label)
     else:
         classes = _of_folders(folder, names)
     groups = _groups([row for own in read.values() for row in own.rows if row.group], finder)
@@ -48,17 +57,18 @@ def read_labels(
         )
     if moved := [folder.names[index] for index in dict.fromkeys(finder.moved)]:
         warn(f"found {listed(moved)} by name alone, in other folders than {names} says")
-    return ListedSource(
+    entries = (
         Entry(folder.names[index], folder.path(index), label, groups.get(index, ""))
         for index, label in classes.items()
     )
+    return ListedSource(entries, multi_label=multi_label)
 
 
-def _classes(tables: dict[Path, Table], finder: Finder) -> dict[int, str]:
-    """By the image's index."""
+def classes_in(tables: dict[Path, Table], finder: Finder, multi_label: bool) -> dict[int, str]:
+    """By the image's index. Several labels are joined by |, and an image may then have none."""
     names = listed(list(map(str, tables)))
     rows = [row for table in tables.values() for row in table.rows if row.label]
-    if missing := no_classes(row.label for row in rows):
+    if missing := no_classes(row.label for row in rows) - ({NO_LABELS} if multi_label else set()):
         count = counted(sum(row.label in missing for row in rows), "row")
         warn(f"left out {count} of {names} with {quoted(sorted(missing))}, which is no class")
         rows = [row for row in rows if row.label not in missing]
@@ -66,24 +76,31 @@ def _classes(tables: dict[Path, Table], finder: Finder) -> dict[int, str]:
         raise InputError(f"{next(iter(tables))} gives no image a class; fill in its class column")
     for table in sorted(set(tables) - {row.table for row in rows}):
         warn(f"{table} gives no image a class; was it saved after it was filled in?")
+    if multi_label:
+        each, found = label_lists((row.label for row in rows), names), dict[int, set[str]]()
+        for row in rows:
+            index = finder.index(row.file, row.table, row.where)
+            found.setdefault(index, set()).update(each[row.label])
+        return {index: "|".join(sorted(own)) for index, own in found.items()}
     if lists := lists_among(row.label for row in rows):
         first, *others = (row for row in rows if row.label in lists)
         also = f", here and in {len(others):,} more" if others else ""
         raise InputError(
-            f"{first.where} gives '{first.file}' several classes, '{first.label}', but an image "
-            f"has one class; keep one, or empty the cell{also}"
+            f"{first.where} gives '{first.file}' several classes, '{first.label}'{also}, but "
+            f"{ONE_CLASS}"
         )
     classes, firsts = merged((row.label for row in rows), names), dict[int, Row]()
     for row in rows:
         first = firsts.setdefault(finder.index(row.file, row.table, row.where), row)
         if classes[first.label] != classes[row.label]:
-            raise _conflict(row, f"the class '{row.label}'", first, first.label)
+            conflict = _conflict(row, f"the class '{row.label}'", first, first.label)
+            raise InputError(f"{conflict}; {ONE_CLASS}")
     return {index: composed(classes[row.label]) for index, row in firsts.items()}
 
 
 def _of_folders(folder: FolderSource, tables: str) -> dict[int, str]:
     found = folder_classes(folder.root, folder.names)
-    if isinstance(classes := usable_classes(folder.root, found.classes), str):
+    if isinstance(classes := usable_classes(folder.root, found.classes, folder.multi_label), str):
         raise InputError(f"{tables} has no class column, and the folders give none: {classes}")
     found.warn_of_others()
     return {index: classes[name] for index, name in enumerate(folder.names) if name in classes}

@@ -6,12 +6,13 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dnc_ext.data.labels.cells import from_cell
-from dnc_ext.data.labels.class_names import composed
+from dnc_ext.data.labels.class_names import ONE_CLASS, composed
+from dnc_ext.data.labels.label_lists import NO_LABELS
 from dnc_ext.errors import InputError, failing_as, listed, warn
 
 # Each column's titles, in lower case and without what is not a letter. One of a later group counts
@@ -23,7 +24,12 @@ TITLES = {
         "img imgname imgpath imgid imagefile imagefilename imageindex fname files images photo",
         "id",
     ],
-    "class": ["class", "classname label category", "labels classes labelname target", "choice"],
+    "class": [
+        "class",
+        "classname label category",
+        "labels classes labelname target",
+        "choice findinglabels",
+    ],
 }
 PREDICTED = ["file", "class", "confidence"]
 DELIMITERS = ",;\t|"
@@ -31,6 +37,7 @@ HEADER_LINES = 20  # a title or notes may come first
 MAX_BYTES = 256 * 2**20
 UNSEEN = "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060"  # which copying from a page brings along
 ONE_HOT = "_classes.csv"  # Roboflow's: after the file, a column of 0 and 1 for each class
+FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 ZIP = b"PK\3\4"
 
 Given = dict[str, str | None]  # the columns to look for, and the title of each if it is unusual
@@ -53,52 +60,87 @@ class Table(NamedTuple):
     titles: list[str]
     columns: set[str]  # which it has of file, class and group
     rows: list[Row]  # those with a class or a group
+    flags: tuple[int, ...] = ()  # if it has a column of 0 and 1 for each class, their positions
 
 
-def read_table(table: Path, given: Given) -> Table:
-    """It must have the file's column, and the class's or the group's."""
+def read_table(table: Path, given: Given, multi_label: bool = False) -> Table:
+    """It must have the file's column, and the class's, the group's or one for each class."""
     with failing_as(f"cannot read {table}", OSError), table.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     _check_size(len(content), table)
     if content.startswith(ZIP):
-        return _from_workbook(content, table, given)
+        return _from_workbook(content, table, given, multi_label)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeError as error:
         raise InputError(f"{table} is not UTF-8 text; save it as CSV UTF-8 or .xlsx") from error
     first = list(_first_lines(text))
-    for number, delimiter, cells in first:
-        if _is_header(cells, table, given):
-            return _table(table, cells, _lines(text, table, delimiter, number, len(cells)), given)
+    if (at := _header_among([cells for *_, cells in first], given)) is not None:
+        number, delimiter, cells = first[at]
+        lines = _lines(text, table, delimiter, number, len(cells))
+        if found := _table(table, cells, lines, given, multi_label):
+            return found
     raise _no_header(table, [cells for *_, cells in first], given)
 
 
-def _table(table: Path, header: list[str], lines: Lines, given: Given) -> Table:
+def _table(
+    table: Path, header: list[str], lines: Lines, given: Given, multi_label: bool
+) -> Table | None:
+    """None if it gives neither classes nor groups."""
     titles, rows = _titles(header), []
     if titles[:3] == PREDICTED:
         warn(f"{table} looks like dnc predict's own guesses; as labels, they flatter every score")
-    one_hot = _is_one_hot(table, given)
-    positions = _positions(titles, table, _without_class(given) if one_hot else given)
-    flags = [i for i, title in enumerate(header) if title.strip() and i not in positions.values()]
-    for line, row in lines:
-        cells = [cell.strip().strip(UNSEEN).strip() for cell in row] + [""] * len(header)
+    positions = _positions(
+        titles, table, _without_class(given) if _is_roboflows(table, given) else given
+    )
+    filled: Lines = (
+        (line, [cell.strip().strip(UNSEEN).strip() for cell in row] + [""] * len(header))
+        for line, row in lines
+        if _titles(row) != titles  # joined tables repeat the header
+    )
+    flags: tuple[int, ...] = ()
+    only_groups = "group" in positions and not (multi_label or _is_roboflows(table, given))
+    if "class" not in positions and not given["class"] and not only_groups:
+        others = [
+            i for i, title in enumerate(header) if title.strip() and i not in positions.values()
+        ]
+        flags = _flag_columns(table, header, others, filled := list(filled))
+    for line, cells in filled:
         own = {column: from_cell(cells[position]) for column, position in positions.items()}
         label, group = own.get("class", ""), own.get("group", "")
-        if _titles(row) == titles:  # joined tables repeat the header
-            continue
-        if one_hot and any(cells):
-            if not {cells[i] for i in flags} <= {"0", "1"}:
-                raise InputError(f"line {line} of {table} must have 0 or 1 for each class")
-            label = "|".join(header[i].strip() for i in flags if cells[i] == "1")
-        if "\n" in label:
-            raise InputError(
-                f"line {line} of {table} has a line break in its class; an image has one class"
-            )
+        if any(cells[i] for i in flags):
+            marked = [from_cell(header[i].strip()) for i in flags if FLAGS.get(cells[i].lower())]
+            if len(marked) != 1 and not (multi_label or _is_roboflows(table, given)):
+                raise InputError(
+                    f"line {line} of {table} marks {len(marked)} classes, but {ONE_CLASS}"
+                )
+            label = "|".join(marked) or NO_LABELS * multi_label
+        if "\n" in label and not multi_label:
+            raise InputError(f"line {line} of {table} has a line break in its class; {ONE_CLASS}")
         if label or group:
-            rows.append(
-                Row(table, line, own["file"], *(" ".join(t.split()) for t in (label, group)))
-            )
-    return Table(header, {*positions, *(["class"] if one_hot else [])}, rows)
+            texts = label.replace("\n", "|"), group
+            rows.append(Row(table, line, own["file"], *(" ".join(t.split()) for t in texts)))
+    columns = {*positions, *(["class"] if flags else [])}
+    return Table(header, columns, rows, flags) if len(columns) > 1 else None
+
+
+def _flag_columns(
+    table: Path, header: list[str], among: list[int], lines: Lines
+) -> tuple[int, ...]:
+    """Those whose cells are mostly 0 or 1. Another value in one of them is an error."""
+    found = []
+    for column in among:
+        filled = [(line, cells[column]) for line, cells in lines if cells[column]]
+        strays = [(line, cell) for line, cell in filled if cell.lower() not in FLAGS]
+        is_numbering = len(filled) > 2 and len({cell for _, cell in filled}) == len(filled)
+        if 2 * len(strays) < len(filled) and not is_numbering:
+            for line, cell in strays:
+                raise InputError(
+                    f"line {line} of {table} must have 0 or 1 for each class, but has "
+                    f"'{cell[:40]}' for {quoted([header[column]])}"
+                )
+            found.append(column)
+    return tuple(found)
 
 
 def _first_lines(text: str) -> Iterator[tuple[int, str, list[str]]]:
@@ -122,8 +164,8 @@ def _lines(text: str, table: Path, delimiter: str, skipped: int, width: int) -> 
         for row in reader:
             if any(cell.strip().strip(UNSEEN) for cell in row[width:]):
                 raise InputError(
-                    f"line {line} of {table} has more cells than the header; an image has one "
-                    f"class, and a name with {delimiter!r} in it needs quotes around it"
+                    f"line {line} of {table} has more cells than the header; a name with "
+                    f"{delimiter!r} in it needs quotes around it, and {ONE_CLASS}"
                 )
             yield line, row
             line = skipped + reader.line_num + 1
@@ -131,7 +173,7 @@ def _lines(text: str, table: Path, delimiter: str, skipped: int, width: int) -> 
         raise InputError(f"cannot read line {line} of {table}: {error}") from error
 
 
-def _from_workbook(content: bytes, table: Path, given: Given) -> Table:
+def _from_workbook(content: bytes, table: Path, given: Given, multi_label: bool) -> Table:
     """From the one visible sheet that has the header."""
     import openpyxl  # slow to import
 
@@ -144,11 +186,12 @@ def _from_workbook(content: bytes, table: Path, given: Given) -> Table:
             for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
                 sheet.reset_dimensions()  # some programs record too few rows
                 lines = enumerate((list(map(_shown, row)) for row in sheet.iter_rows()), 1)
-                for _, cells in islice(lines, HEADER_LINES):
-                    seen.append(cells)
-                    if _is_header(cells, table, given):
-                        found[sheet.title] = _table(table, cells, lines, given)
-                        break
+                first = list(islice(lines, HEADER_LINES))
+                seen += (top := [cells for _, cells in first])
+                if (at := _header_among(top, given)) is not None:
+                    rest = chain(first[at + 1 :], lines)
+                    if own := _table(table, top[at], rest, given, multi_label):
+                        found[sheet.title] = own
     if not found:
         raise _no_header(table, seen, given)
     if len(filled := [name for name in found if found[name].rows]) > 1:
@@ -169,7 +212,7 @@ def _check_size(size: int, table: Path) -> None:
         raise InputError(f"{table} is past the limit of {MAX_BYTES // 2**20} MiB")
 
 
-def _is_one_hot(table: Path, given: Given) -> bool:
+def _is_roboflows(table: Path, given: Given) -> bool:
     return table.name == ONE_HOT and not given["class"]
 
 
@@ -177,9 +220,11 @@ def _without_class(given: Given) -> Given:
     return {name: title for name, title in given.items() if name != "class"}
 
 
-def _is_header(cells: list[str], table: Path, given: Given) -> bool:
-    found = _found(_titles(cells), given)
-    return "file" in found and len(cells if _is_one_hot(table, given) else found) > 1
+def _header_among(lines: list[list[str]], given: Given) -> int | None:
+    """The first line that names two of the columns; or else the file's, beside any others."""
+    found = [_found(_titles(cells), given) for cells in lines]
+    named = [at for at, own in enumerate(found) if "file" in own and len(lines[at]) > 1]
+    return next((at for at in named if len(found[at]) > 1), named[0] if named else None)
 
 
 def _no_header(table: Path, lines: list[list[str]], given: Given) -> InputError:

@@ -74,9 +74,13 @@ class DatasetSource(Source):
         for index in range(len(self.names)):
             _, label = self._item(index)
             label = label.tolist() if isinstance(label, Tensor | np.generic) else label
-            if not isinstance(label, int | str):
-                return f"item {index} of the Dataset is not (image, integer or string)"
+            is_list = isinstance(label, list | tuple | set) and all(type(n) is str for n in label)
+            if not (is_list or isinstance(label, int | str)):
+                return f"item {index} of the Dataset is not (image, integer, string or strings)"
             labels.append(label)
+        if not all(isinstance(label, int | str) for label in labels):
+            each = (str(label) if isinstance(label, int) else label for label in labels)
+            return Labels.named(each, multi_label=True)
         values, positions = np.unique(labels, return_inverse=True)
         titles = dict(enumerate(getattr(self._dataset, "classes", ())))
         classes = [str(titles.get(value, value)) for value in values.tolist()]

@@ -11,20 +11,26 @@ from dnc_ext.data.listing.source import Source
 class Entry(NamedTuple):
     name: str  # splits and episodes follow the names' string order
     path: Path
-    label: str
+    label: str  # several are joined by |
     group: str = ""
 
 
 class ListedSource(Source):
-    def __init__(self, entries: Iterable[Entry], classes: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        classes: Sequence[str] | None = None,
+        multi_label: bool = False,
+    ) -> None:
         """`classes` gives the labels' order, which is otherwise string order."""
         self._entries = sorted(entries)
         self.names = [entry.name for entry in self._entries]
-        self.classes = list(classes or sorted({entry.label for entry in self._entries}))
+        cells, groups = [e.label for e in self._entries], [e.group for e in self._entries]
+        self._labels = Labels.of_cells(cells, multi_label, classes or None, groups)
+        self.classes = self._labels.classes
 
     def path(self, index: int) -> Path:
         return self._entries[index].path
 
     def labeling(self) -> Labels:
-        groups = [entry.group for entry in self._entries]
-        return Labels.named((entry.label for entry in self._entries), self.classes, groups=groups)
+        return self._labels

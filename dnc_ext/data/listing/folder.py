@@ -17,9 +17,9 @@ SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 
 
 class FolderSource(Source):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, multi_label: bool = False) -> None:
         """`root` may also be one image."""
-        self._is_file = root.is_file()
+        self._is_file, self.multi_label = root.is_file(), multi_label
         names, others = ([root.name], "") if self._is_file else _listing(root)
         if not names:
             raise InputError(f"there are no images in {root}{others and ', only '}{others}")
@@ -51,9 +51,9 @@ class FolderSource(Source):
         found = folder_classes(self.root, self.names)
         for reason, (name, *_) in found.others.items():
             return f"each must lie at {self.root}/CLASS/FILE, but {name} does not, {reason}"
-        if isinstance(classes := usable_classes(self.root, found.classes), str):
+        if isinstance(classes := usable_classes(self.root, found.classes, self.multi_label), str):
             return classes
-        return Labels.named(classes[name] for name in self.names)
+        return Labels.of_cells((classes[name] for name in self.names), self.multi_label)
 
 
 def image_names(root: Path) -> list[str]:
