@@ -82,7 +82,7 @@ def test_local_weights_are_found_again_until_they_move(adapt, dnc, tree, weights
     embed = "embed", tree, "--adapter", out, "--out"
     assert dnc(*embed, tmp_path / "1.npz").status == 0
     mine.unlink()
-    assert f"no weights file {mine}" in dnc(*embed, tmp_path / "2.npz").refusal
+    assert f"no weights file {mine.name}" in dnc(*embed, tmp_path / "2.npz").refusal
     assert dnc(*embed, tmp_path / "2.npz", "--weights", weights).status == 0
 
 

@@ -40,7 +40,9 @@ def as_markdown(caption: str, tables: Iterable[Table]) -> str:
     for table in tables:
         header, *rows = (list(map(_markdown, row)) for row in (table.header, *table.rows))
         sides = ["left"] * table.labels + ["right"] * (len(header) - table.labels)
-        text = tabulate(rows, header, "pipe", colalign=rows and sides, disable_numparse=True)
+        text = tabulate(
+            rows, header, "pipe", colalign=sides if rows else None, disable_numparse=True
+        )
         blocks += [f"{_markdown(table.title)}:", text]
     return "\n\n".join(blocks) + "\n"
 
