@@ -42,7 +42,6 @@ def make_step(size, method="atoms", stock=False, compiled=False, device="cuda"):
     pixels = nn.functional.interpolate(pixels, size).permute(0, 2, 3, 1).contiguous()
     student = Student(model, pixels, input_spec_of(model, size))
     recipe = Neighbors(student, Settings(1, IMAGES, 0, Neighbors.augmentation))
-    recipe.anchors = None  # they would be further views
     if stock:
         student.network = Stock(model, compiled)
     return Step(recipe)

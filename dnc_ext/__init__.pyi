@@ -1,6 +1,7 @@
 from .adapt import Adapters as Adapters
 from .adapt import divide as divide
 from .adapt import load_adapter as load_adapter
+from .adapt import load_model as load_model
 from .adapt import merge as merge
 from .adapt import prepare as prepare
 from .adapt import save_adapter as save_adapter

@@ -1,49 +1,41 @@
-"""The study of bench/ trains, scores and resumes."""
-
-from functools import partial
+"""The study of bench/ adapts, scores and resumes."""
 
 import timm
+import torch
 from safetensors.torch import save_file
 
-from bench.study import running, tables
+from bench.study import running, scoring, sets
 from bench.study.__main__ import main
-from bench.study.cases import Case, Folders
+from dnc_ext import conform, embed, prepare
+from dnc_ext.models import load_backbone
 
 
-def test_the_study_resumes_and_compares_teachers(tmp_path, capsys, monkeypatch):
-    model = timm.create_model("test_resnet", zero_init_last=False)
-    save_file(model.state_dict(), tmp_path / "test_resnet.safetensors")
-    words = f"{tmp_path} {tmp_path} --weights {tmp_path} --models test_resnet --sets digits"
-    words += " --sizes 8 --pools 40 --seeds 0 --variants steps=2,skew=3"
+def test_the_study_resumes_and_its_cached_read_out_is_the_products(tmp_path, capsys, monkeypatch):
+    model, path = timm.create_model("test_resnet", zero_init_last=False), tmp_path / "m.safetensors"
+    save_file(model.state_dict(), path, {"model": "test_resnet"})
+    monkeypatch.setattr(sets, "TESTED", 200)
+    monkeypatch.setattr(sets, "POOL", 200)
+    monkeypatch.setattr(scoring, "DRAWS", {4: 1, 20: 1})
+    words = f"{tmp_path} {tmp_path} --models {path} --sets digits:8 --pools 40 --splits 0"
+    words += " --variants steps=0 steps=2,skew=3"
     main(words.split())
-    *_, row = capsys.readouterr().out.splitlines()
-    assert row.startswith("| test_resnet | 8 | 40 | digits | steps=2,skew=3 | 1 | ")
+    printed = capsys.readouterr().out
+    assert "| 40 | steps=2,skew=3 | digits | 8 | 1 | " in printed
     monkeypatch.delattr(running, "measure")
     main(words.split())
-    assert capsys.readouterr().out.endswith(f"{row}\n")
-    main([*words.split(), "--teachers"])
-    assert "digits/steps=2,skew=3/0 | " in capsys.readouterr().out
+    assert capsys.readouterr().out == printed
 
-    pool, test = Case("", 8, 40, "digits", "skew=3").images(Folders(tmp_path, tmp_path))
-    assert ((pool.labels == 3).sum(), len(pool)) == (32, 40)
-    assert not set(pool.names) & set(test.names)
+    images, pool = sets.images_of(tmp_path, "digits"), torch.arange(60)
+    prepare(model := load_backbone(path))
+    conform(model, images.subset(pool.tolist()), steps=0, size=8)
+    cached = running.read_out(sets.description_of(tmp_path, tmp_path, "digits", str(path), 8), pool)
+    distances = torch.stack([torch.pdist(rows[60:]) for rows in (cached, embed(model, images))])
+    assert distances.corrcoef()[0, 1] > 0.99
 
 
-def test_the_summary_has_the_least_gain_and_the_cost_of_judging():
-    def records(*seeds):
-        return [{"centroid": shots} for shots in seeds]
-
-    birds, dtd = (partial(Case, "net", 64, 250, data) for data in ("birds", "dtd"))
-    done = {
-        birds().source: records([50, 70]),
-        birds(): records([52, 68], [56, 70]),
-        birds("far=0"): records([57, 69]),
-        birds("far=1"): records([40, 71]),
-        dtd().source: records([60, 80]),
-        dtd(): records([62, 85]),
-        dtd("far=0"): records([60, 80]),
-    }
-    row = "| net | 64 | 250 | 2 | 3.0 / 2.0 | 2.0 / -1.0 | {} |"
-    assert tables.summary(done, "centroid").endswith(row.format(""))
-    done[dtd("far=1")] = records([61, 85])
-    assert tables.summary(done, "centroid").endswith(row.format("1.0 / 1.0"))
+def test_a_skewed_pool_keeps_apart_from_the_test():
+    labels = torch.arange(2000) % 10
+    split = sets.split_of(labels, 0, 40, common=3)
+    assert ((labels[split.pool] == 3).sum(), len(split.pool)) == (32, 40)
+    assert not torch.isin(split.labeled, split.test).any()
+    assert torch.isin(split.pool, split.labeled).all()

@@ -1,25 +1,24 @@
-"""Scores a recipe over many sets and backbones, beside the un-adapted model.
+"""Scores the default recipe on many sets, beside the un-adapted model.
 
-    python -m bench.study DATA RUNS --models resnet18 --variants default far=0 far=1
+    python -m bench.study DATA RUNS --sets eurosat:126 blood:224 --pools 250 1350
 
 DATA holds a tree of class folders for each set but the digits. Every combination of the options is
-done unless RUNS holds it already, so the command resumes, and several can share one RUNS.
+done unless RUNS holds it already, so the command resumes.
 
 A variant is "default", or settings with commas between them: any option of `conform`, `method`, and
-`skew`, the number of the class that then makes up 80% of the pool. Two variants train nothing:
-"inner" scores the model's inner description, and "peer=MODEL" another model's features.
+`skew`, the number of the class that then makes up 80% of the pool. With "steps=0", the output is
+the un-adapted model's, and the features are those of its read-out.
 """
 
 import argparse
-import os
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+import json
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 
-from bench.study import running, tables, teachers
-from bench.study.cases import MODELS, SETS, Case, Folders
+from bench.study import running, tables
+from dnc_ext.files import write_atomically
+
+SETS = "eurosat:126", "blood:224", "hirise:224", "dtd:224", "birds:224"
 
 
 def main(words: list[str] | None = None) -> None:
@@ -28,35 +27,21 @@ def main(words: list[str] | None = None) -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--sizes", nargs="+", type=int, default=[64, 128])
-    parser.add_argument("--pools", nargs="+", type=int, default=[250, 1350])
-    parser.add_argument("--sets", nargs="+", default=SETS)
-    parser.add_argument("--variants", nargs="+", default=["default"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--classifier", choices=["centroid", "probe"], default="centroid")
-    parser.add_argument("--weights", type=Path, help="a folder of MODEL.safetensors, if no hub")
-    parser.add_argument("--teachers", action="store_true", help="only compare teachers' purity")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--workers", type=int, default=1, help="0 only prints what RUNS holds")
-    given = parser.parse_args(words)
-    folders = Folders(given.data, given.runs, given.weights)
-    axes = given.models, given.sizes, given.pools, given.sets, given.variants
-    cases = [Case(*values, seed) for seed in given.seeds for values in product(*axes)]
-    if given.teachers:
-        print(teachers.compared(cases, folders, given.device))
-        return
-    work = list(dict.fromkeys(each for case in cases for each in (case.source, case)))
-    do = partial(running.run, folders=folders, device=given.device)
-    if given.workers == 1:
-        list(map(do, work))
-    elif given.workers:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
-        with ProcessPoolExecutor(given.workers, get_context("spawn")) as workers:
-            list(workers.map(do, work))
-    done = tables.finished(cases, folders)
-    print(tables.summary(done, given.classifier), end="\n\n")
-    print(tables.results(done, given.classifier))
+    parser.add_argument("--models", nargs="+", default=["vit_small_patch14_dinov2"])
+    parser.add_argument("--sets", nargs="+", default=SETS, help="each as NAME:SIZE")
+    parser.add_argument("--pools", nargs="+", type=int, default=[1350])
+    parser.add_argument("--variants", nargs="+", default=["steps=0"])
+    parser.add_argument("--splits", nargs="+", type=int, default=[0, 1])
+    given, done = parser.parse_args(words), {}
+    axes = given.splits, given.models, given.pools, given.variants, given.sets
+    for seed, model, pool, variant, each in product(*axes):
+        data, _, size = each.partition(":")
+        case = running.Case(model, int(size), pool, variant, data, seed)
+        if not (path := case.path(given.runs)).exists():
+            record = running.measure(case, given.data, given.runs)
+            write_atomically(path, json.dumps(record).encode())
+        done[case] = json.loads(path.read_text())
+    print(tables.results(done))
 
 
 if __name__ == "__main__":

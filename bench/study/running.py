@@ -1,102 +1,84 @@
-"""Trains and scores a case, unless its result is there already."""
+"""Adapts and scores one case of the study."""
 
-import json
 import time
-from functools import partial
-from hashlib import sha256
-from io import BytesIO
+from ast import literal_eval
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
-from bench.study.cases import Case, Folders, Record
-from bench.study.teachers import student_of
-from dnc_ext import conform, embed, prepare
-from dnc_ext.data import ImageSet
-from dnc_ext.fewshot.episodes import sample_episodes
-from dnc_ext.fewshot.evaluation import classify
-from dnc_ext.files import write_atomically
-from dnc_ext.progress import Progress
-from dnc_ext.recipes.neighbors.describe import describe
-from dnc_ext.recipes.neighbors.outside import Outside
+from bench.study.scoring import all_class, five_way
+from bench.study.sets import Split, description_of, images_of, split_of
+from dnc_ext import conform, prepare
+from dnc_ext.inference.encoder import Encoder
+from dnc_ext.models import Description, load_backbone
+from dnc_ext.recipes.neighbors.plan import plan_for
+from dnc_ext.recipes.neighbors.read_out import fit_read_out
+from dnc_ext.recipes.neighbors.teacher import views_of
 from dnc_ext.training import reusing_memory
 
-SHOTS, QUERIES = (1, 5), 15
+Record = dict[str, Any]
 
 
-def run(case: Case, folders: Folders, device: str) -> None:
-    """Leaves the case to any other process that has begun it."""
-    path = case.path(folders)
-    try:
-        with FileLock(path.with_suffix(".lock"), timeout=0):
-            if not path.exists():
-                record = measure(case, folders, device)
-                write_atomically(path, json.dumps(record).encode())
-                print(case.name, *(f"{x:.1f}" for x in record["centroid"]), flush=True)
-    except Timeout:
-        pass
+@dataclass(frozen=True)
+class Case:
+    model: str
+    size: int
+    pool: int  # the most unlabeled images
+    variant: str
+    data: str
+    seed: int  # of the split
+
+    def path(self, runs: Path) -> Path:
+        parts = Path(self.model).name, self.size, self.pool, self.variant, self.data, self.seed
+        return runs / f"{'/'.join(map(str, parts))}.json"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of a variant such as "steps=100,method=norm"."""
+        pairs = (part.split("=") for part in self.variant.split(",") if "=" in part)
+        return {key: _value(text) for key, text in pairs}
 
 
-def measure(case: Case, folders: Folders, device: str) -> Record:
-    model, (pool, test) = folders.model(case.model).to(device), case.images(folders)
-    options = {"size": case.size, "seed": case.seed, "progress": False} | case.options
-    options.pop("skew", None)
-    embedded = partial(embed, model, test, size=case.size, precision="auto", progress=False)
-    trains = case.variant not in ("source", "inner") and "peer" not in options
-    images, outside = pool if trains else test, None
-    if name := options.get("peer") or options.get("teacher"):
-        options["teacher"] = outside = Cached(
-            name, options.pop("teacher_size", None), images, folders
-        )
-    images.store(case.size, progress=False)
-    started, record, features = clock(device), {}, None
-    if trains:
-        prepare(model, options.pop("method", "atoms"), seed=case.seed)
-        with reusing_memory():
-            training = conform(model, pool, **options)
-        record = {"steps": len(training.losses), **training.findings}
-    elif outside:
-        features = outside.features(test, torch.device(device), False)[0]
-    elif case.variant == "inner":
-        features = describe(student_of(model, test, case.size)).inner()
+def measure(case: Case, data: Path, runs: Path) -> Record:
+    """Scores of the model's plain "output" and of its "features", which have the read-out."""
+    labels, options = images_of(data, case.data).labeling.indices, case.options
+    split = split_of(labels, case.seed, case.pool, options.pop("skew", None))
+    if options == {"steps": 0}:  # which needs no model, once the set is described
+        description = description_of(data, runs, case.data, case.model, case.size)
+        record, output, features = {}, description.output, read_out(description, split.pool)
     else:
-        features = embedded()
-    record["seconds"] = clock(device) - started + (outside.saved if outside else 0)
-    return record | score(embedded() if features is None else features, test)
+        record, output, features = _trained(case, data, split, options)
+    for name, rows in ("output", output), ("features", features):
+        record[name] = all_class(rows, labels, split) + five_way(rows, labels, split)
+    return record
 
 
-def clock(device: str) -> float:
-    """Processor time on a CPU, so that other work on the machine does not count."""
-    return time.process_time() if device == "cpu" else time.perf_counter()
+def read_out(description: Description, pool: Tensor) -> Tensor:
+    """All images' features, as after `conform(..., steps=0)` on those of the `pool`."""
+    seen = Description(description.output[pool], [part[pool] for part in description.statistics])
+    plan = plan_for(views := views_of(seen), None)
+    return fit_read_out(seen, [], plan.inner_weight, plan.teacher(views))(description)
 
 
-class Cached(Outside):
-    """Keeps its features in RUNS. `saved` is what they would have cost again, in seconds."""
-
-    def __init__(self, name: str, size: int | None, images: ImageSet, folders: Folders) -> None:
-        super().__init__(folders.located(name), size, images)
-        self.stem, self.saved = folders.runs / "features" / f"{name}-{self.size}", 0.0
-
-    def features(self, images: ImageSet, device: torch.device, progress: Progress) -> list[Tensor]:
-        key = sha256("\n".join(images.names).encode()).hexdigest()[:16]
-        if (path := Path(f"{self.stem}-{key}.pt")).exists():
-            found, self.saved = torch.load(path, device, weights_only=True)
-            return found
-        started = clock(device.type)
-        found = super().features(images, device, progress)
-        torch.save((found, clock(device.type) - started), stored := BytesIO())
-        write_atomically(path, stored.getvalue())
-        return found
+def _trained(
+    case: Case, data: Path, split: Split, options: dict[str, Any]
+) -> tuple[Record, Tensor, Tensor]:
+    images, model = images_of(data, case.data), load_backbone(case.model)
+    started = time.process_time()  # so that other work on the machine does not count
+    prepare(model, options.pop("method", "atoms"))
+    with reusing_memory():
+        pool = images.subset(split.pool.tolist())
+        training = conform(model, pool, size=case.size, progress=False, **options)
+    record = {"steps": training.steps, "seconds": time.process_time() - started}
+    output, features = Encoder(model, precision="auto").plain_and_read_out(images)
+    assert features is not None
+    return record | training.findings, output, features
 
 
-def score(features: Tensor, test: ImageSet) -> Record:
-    """Five-way accuracy at each of SHOTS, by two classifiers."""
-    labels = test.labeling.indices
-    queries = min(QUERIES, int(torch.bincount(labels).min()) - max(SHOTS))
-    drawn = [sample_episodes(labels, test.classes, shots, queries=queries) for shots in SHOTS]
-    return {
-        classifier: [classify(features, episodes, classifier).mean for episodes in drawn]
-        for classifier in ("centroid", "probe")
-    }
+def _value(text: str) -> Any:
+    with suppress(ValueError, SyntaxError):
+        return literal_eval(text)
+    return text

@@ -1,72 +1,35 @@
 """The study's results as Markdown."""
 
-import json
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 
-from bench.study.cases import Case, Folders, Record
+from bench.study.running import Case, Record
 
-DETAILS = {"far": ".2f", "kept": ".2f", "steps": ".0f", "seconds": ".0f"}
-
-Done = dict[Case, list[Record]]  # the records of all seeds, under the case of seed 0
-
-
-def finished(cases: list[Case], folders: Folders) -> Done:
-    """Those that are done, and their un-adapted models."""
-    done = defaultdict(list)
-    for case in sorted({*cases, *(case.source for case in cases)}):
-        if all(each.path(folders).exists() for each in (case, case.source)):
-            done[replace(case, seed=0)].append(json.loads(case.path(folders).read_text()))
-    return dict(done)
+TITLES = [
+    *("Model", "Pool", "Variant", "Set", "Size", "Splits"),
+    *("Output, 4 / 20 labels", "Features", "Output, five-way", "Features", "Seconds"),
+]
 
 
-def results(done: Done, classifier: str) -> str:
-    """A row for each case, with the mean over its seeds."""
-    rows = []
-    for case, records in done.items():
-        if case == case.source:
-            continue
-        details = [
-            f"{np.mean([r[key] for r in records]):{spec}}" if all(key in r for r in records) else ""
-            for key, spec in DETAILS.items()
-        ]
-        scores = (_shots(_accuracy(done[each], classifier)) for each in (case.source, case))
-        rows.append([*case.name.split("/")[:-1], str(len(records)), *scores, *details])
-    titles = ["Model", "Size", "Pool", "Set", "Variant", "Seeds", "Un-adapted", "Adapted", *DETAILS]
-    return table(titles, rows)
-
-
-def summary(done: Done, classifier: str) -> str:
-    """The default recipe over the sets: its mean and least gain, and what judging `far` costs."""
-    scores = {case: _accuracy(records, classifier) for case, records in done.items()}
+def results(done: dict[Case, Record]) -> str:
+    """A row for each set, with the mean over its splits, and one for the mean over the sets."""
     groups = defaultdict(list)
-    for case in scores:
-        if case.variant == "default":
-            groups[case.model, str(case.size), str(case.pool)].append(case)
+    for case, record in done.items():
+        groups[case.model, case.pool, case.variant, case.data, case.size].append(record)
+    for case, record in done.items():
+        groups[case.model, case.pool, case.variant, "mean", ""].append(record)
     rows = []
-    for group, cases in groups.items():
-        gains = [scores[case] - scores[case.source] for case in cases]
-        forced = [replace(case, variant=f"far={far}") for far in (0, 1) for case in cases]
-        behind = ""
-        if all(case in scores for case in forced):
-            better = np.reshape([scores[case] for case in forced], (2, len(cases), -1)).max(0)
-            behind = _shots((better - [scores[case] for case in cases]).mean(0))
-        figures = _shots(np.mean(gains, 0)), _shots(np.min(gains, 0)), behind
-        rows.append([*group, str(len(cases)), *figures])
-    titles = ["Model", "Size", "Pool", "Sets", "Mean gain", "Least gain"]
-    return table([*titles, "Behind the better of far = 0 and 1"], rows)
+    for group, records in sorted(groups.items(), key=lambda each: each[0][:3]):
+        scores = np.mean([[record["output"], record["features"]] for record in records], 0)
+        cells = [f"{a:.1f} / {b:.1f}" for a, b in (*scores[:, :2], *scores[:, 2:])]
+        seconds = (
+            f"{np.mean([r['seconds'] for r in records]):.0f}" if "seconds" in records[0] else ""
+        )
+        splits = "" if group[3] == "mean" else str(len(records))
+        rows.append([*map(str, group), splits, *cells, seconds])
+    return table(TITLES, rows)
 
 
 def table(titles: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows))
-
-
-def _accuracy(records: list[Record], classifier: str) -> np.ndarray:
-    """(shots,): the mean over the seeds."""
-    return np.mean([record[classifier] for record in records], 0)
-
-
-def _shots(figures: np.ndarray) -> str:
-    return " / ".join(f"{figure:.1f}" for figure in figures)

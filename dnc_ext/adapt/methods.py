@@ -110,6 +110,11 @@ def check_method(method: str, algorithm: str = "auto") -> None:
         )
 
 
+def is_papers(method: str) -> bool:
+    """Whether it is one of the paper's, which were made for ResNet-18."""
+    return method.partition("-")[0] not in ("atoms", "norm", "full")
+
+
 def divides(method: str) -> bool:
     """Whether the method learns atoms, so that `l1` matters to it."""
     return _parse(method)[0].divides

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from dnc_ext.errors import InputError
-from dnc_ext.layers import AtomConv2d, AtomLinear, UpdatedLayer
+from dnc_ext.layers import AtomConv2d, AtomLayer, AtomLinear, UpdatedLayer
 from dnc_ext.layers.low_rank import Update
 from dnc_ext.models.info import note, origin_of
 
@@ -47,6 +47,15 @@ def merge(model: Model) -> Model:
     for module in filter(origin_of, model.modules()):
         note(module, origin=None)
     return model
+
+
+def atoms_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of each layer's atoms. Take one between `prepare` and training, for the report."""
+    return {
+        name.removesuffix(".base"): layer.atoms.detach().to("cpu", torch.float32, copy=True)
+        for name, layer in model.named_modules()
+        if isinstance(layer, AtomLayer)
+    }
 
 
 def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:

@@ -19,7 +19,16 @@ def run(job: research.Run, show: Show) -> None:
 
     if result := execute(job):
         before, after = result["accuracy"].values()
-        text = accuracy_table(result, {"Source model": before, "Adapted": after})
+        rows, read_out = {"Source model": before}, result.get("read_out")
+        if trained := read_out and result["training"]["steps"]:
+            rows["Its read-out"] = read_out["accuracy"]
+        text = accuracy_table(result, rows | {"Adapted": after})
+        if trained:
+            gave, added = (
+                " / ".join(f"{gain['mean']:+.2f}" for gain in read_out[key].values())
+                for key in ("gain", "added_by_training")
+            )
+            text += f"The read-out gave {gave} points, and the training added {added}.\n"
         if groups := result["evaluation"].get("groups"):
             text += f"The intervals count the images' {groups:,} groups.\n"
         show(result, text + (f"{result['worse']}\n" if result["worse"] else ""))

@@ -1,6 +1,7 @@
 """From unlabeled images to an adapted model, for `dnc adapt`, `dnc run` and a grid's cells."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,20 +11,21 @@ from torch import Tensor, nn
 from dnc_ext import distributed, models
 from dnc_ext.adapt import check_method, prepare, save_adapter
 from dnc_ext.adapt.bands import added_values
+from dnc_ext.adapt.surgery import atoms_of
 from dnc_ext.commands.shared.outputs import Outputs, dropping_if_empty
-from dnc_ext.commands.shared.planning import announce, with_preset
+from dnc_ext.commands.shared.planning import announce, usual_images, with_preset
 from dnc_ext.commands.shared.stages import check_size, joined, ready_backend, timed, trained_values
 from dnc_ext.commands.shared.support import load_support
-from dnc_ext.data import ImageSet, as_labeled, load_images
+from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.image_set import naming_all
+from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.ops.conv.table import check_algorithm
-from dnc_ext.recipes import conform, needs_source
-from dnc_ext.recipes.neighbors.advice import check_support
-from dnc_ext.recipes.neighbors.outside import Outside
-from dnc_ext.recipes.unlabeled import bank_of, check_advice, check_protocol, surveyed
-from dnc_ext.report import atoms_of
+from dnc_ext.progress import Progress
+from dnc_ext.recipes.neighbors.options import NeighborsOptions
+from dnc_ext.recipes.options import Options
+from dnc_ext.recipes.unlabeled import conform_with, options_for, takes
 from dnc_ext.settings.everyday import Adapt
 from dnc_ext.settings.groups import Adapting, Network
 from dnc_ext.settings.research import Run
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 class Adaptation(NamedTuple):
     result: dict[str, Any]  # the keys of result.json that need no labels
     source_atoms: dict[str, Tensor]  # as they were before training
+    read_out: models.ReadOut | None  # the source model's, from before training
 
 
 def execute(job: Adapt) -> dict[str, Any] | None:
@@ -49,44 +52,68 @@ def execute(job: Adapt) -> dict[str, Any] | None:
             support = support.readable()
         job = with_preset(job, images, device)
         model = models.load_backbone(job.network.name, job.network.weights).to(device)
-        result, _ = adapt_as_asked(job, model, images, support, skip_bad=job.skip_bad)
+        done = adapt_as_asked(job, model, images, support, job.checkpoint, skip_bad=job.skip_bad)
         if not distributed.leads():
             return None
     with outputs.writing():
         save_adapter(model, job.out)
-    return result
+    return done.result
+
+
+def adapted_model(
+    images: ImageSet, network: Network, *, skip_bad: bool = False, progress: Progress = True
+) -> nn.Module:
+    """What `dnc adapt` makes of the images with these flags alone, for a command that got no
+    adapter. The model is on its device."""
+    flags = {name: value for name, value in network.flat().items() if name != "adapter"}
+    job = Adapt.of(data=Path(), out=Path("unused.safetensors"), skip_bad=skip_bad, **flags)
+    job = with_preset(job, images, device := choose_device(network.device))
+    model = models.load_backbone(job.network.name, job.network.weights).to(device)
+    adapt_as_asked(job, model, images, None, None, skip_bad=skip_bad, progress=progress)
+    return model
 
 
 def check_names(how: Adapting, algorithm: str) -> None:
     """Refuses what the record cannot without torch, before an image or a model is read."""
     check_algorithm(algorithm)
     check_method(how.preparing.method, algorithm)
-    check_protocol(how.recipe, how.protocol or "paper")
-    if needs_source(how.recipe) and not how.source:
+    if takes(how.recipe, "source") and not how.source:
         raise InputError(f"the recipe {how.recipe} needs --source, or that key: labeled images")
-    if how.source and not needs_source(how.recipe):
+    if how.source and not takes(how.recipe, "source"):
         raise InputError(f"the recipe {how.recipe} takes no --source")
+    if how.protocol not in (None, "paper"):
+        options_for(how.recipe, protocol=how.protocol)
+    if how.stepping.steps == 0 and how.recipe != "neighbors":
+        raise InputError(f"--steps 0 fits a read-out, which the recipe {how.recipe} does not have")
 
 
 def adapt_as_asked(
     job: Adapt | Run,
     model: nn.Module,
     images: ImageSet,
-    support: ImageSet | None = None,
-    **options: Any,
+    support: ImageSet | None,
+    checkpoint: Path | None,
+    **more: Any,
 ) -> Adaptation:
     """`adapt` for a command. Its source and teacher are loaded before any image is decoded."""
     how, plan = job.adapting, job.planning
     source = load_images(how.source).at_most(how.source_per_class) if how.source else None
     if source and job.skip_bad:
         source = source.readable()
-    check_advice(how.recipe, plan.teacher, plan.teacher_size, support, plan.max_images)
-    if support:
-        check_support(support)
-    teacher = Outside(plan.teacher, plan.teacher_size, images) if plan.teacher else None
-    announce(job, model, teacher, len(images))
-    options.update(teacher=teacher, support=support, max_images=plan.max_images)
-    done = adapt(how, job.network, model, images, source, job.checkpoint, job.algorithm, **options)
+    options = options_for(
+        how.recipe,
+        protocol=how.protocol,
+        source=source,
+        support=support,
+        teacher=plan.teacher,
+        teacher_size=plan.teacher_size,
+        max_images=plan.max_images,
+    )
+    if isinstance(options, NeighborsOptions):
+        options.usual_images = usual_images(job, models.device_of(model))
+    options.load(images)
+    announce(job, model, options, len(images))
+    done = adapt(how, job.network, model, images, options, checkpoint, job.algorithm, **more)
     skipped = (path for part in (support, source) if part for path in part.skipped)
     done.result["skipped"] = list(dict.fromkeys([*done.result["skipped"], *skipped]))
     training = done.result["training"]
@@ -100,39 +127,32 @@ def adapt(
     network: Network,
     model: nn.Module,
     unlabeled: ImageSet,
-    source: ImageSet | None,
-    checkpoint: Path,
+    options: Options,
+    checkpoint: Path | None,
     algorithm: str,
     needed_later: ImageSet | None = None,
-    progress: bool = True,
+    progress: Progress = True,
     skip_bad: bool = False,
-    max_images: int | None = None,
-    **advice: Any,
 ) -> Adaptation:
     """Prepares and conforms `model` in place. Any bad file among the images that train, or are
     `needed_later`, is refused before the first long stage, or with `skip_bad` left out of the
-    training. No other image is decoded, unless `max_images` asks to look at them all.
+    training. No other image is decoded, unless the options ask to look at them all.
     """
     device, spec = models.device_of(model), unlabeled.input_spec(model, network.size, widen=True)
-    check_size(model, spec.size)
-    if source:
-        as_labeled(source)
-        source.require_room(spec, "give --source-per-class, or a smaller --size")
-    shown = progress and distributed.leads()
-    bank = (unlabeled if max_images else bank_of(unlabeled, how.recipe)).read_as(spec)
-    seconds: dict[str, float] = {}
+    check_size(model, network.size or spec.size)
+    others, shown = options.other_images(model, spec), distributed.leads() and progress
+    candidates, seconds = options.candidates(unlabeled).read_as(spec), dict[str, float]()
     with timed(seconds, "decode"):
         # On every rank, so that none waits for another long enough to time out.
         if skip_bad:
-            bank = bank.readable(spec, progress=shown)
-        skipped = bank.skipped
-        if max_images:
-            bank = surveyed(bank, model, spec.size, max_images, shown)
+            candidates = candidates.readable(spec, progress=shown)
+        skipped, bank = candidates.skipped, options.chosen(model, candidates, spec.size, shown)
         bank.require_room(spec)
-        for part in filter(None, (needed_later, bank, source)):
-            own = part.input_spec(model, spec.size) if part is source else spec
-            with naming_all(spec, *[bank] * (part is needed_later)):
-                part.store(own, progress=shown)
+        if needed_later:
+            with naming_all(spec, bank):
+                needed_later.store(spec, progress=shown)
+        for part, own in (bank, spec), *others:
+            part.store(own, progress=shown)
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
         division = prepare(model, algorithm=algorithm, **how.preparing.given())
@@ -140,19 +160,20 @@ def adapt(
     division = replace(division, trainable=trained_values(model, spec), total=total)
     source_atoms = atoms_of(model)
     count = len(unlabeled) - len(skipped)
-    kind = "well-spread" if max_images else "random"
+    kind = "random" if bank is candidates else "well-spread"
     share = "" if len(bank) == count else f"a {kind} {len(bank):,} of "
+    what = f"Adapting {division.trainable:,} values of"
     log.info(
-        f"Adapting {division.trainable:,} values of {network.name} on {share}{count:,} "
+        f"{'Reading out' if how.stepping.steps == 0 else what} {network.name} on {share}{count:,} "
         f"unlabeled images, at size {spec.size}, on {device}"
     )
     if spec.bands or spec.range or spec.frames:
         log.info(f"Reading {spec.described()}")
-    options = how.stepping.given()
-    options.update(recipe=how.recipe, protocol=how.protocol or "paper", seed=how.preparing.seed)
-    options.update(size=spec.size, source=source, max_images=max_images, **advice)
-    with timed(seconds, "conform"), dropping_if_empty(checkpoint), reusing_memory():
-        training = asdict(conform(model, bank, checkpoint=checkpoint, progress=progress, **options))
+    arguments = how.stepping.given() | {"seed": how.preparing.seed, "size": spec.size}
+    arguments |= {"checkpoint": checkpoint, "progress": progress}
+    dropping = dropping_if_empty(checkpoint) if checkpoint else nullcontext()
+    with timed(seconds, "conform"), dropping, reusing_memory():
+        training = asdict(conform_with(model, bank, how.recipe, options, **arguments))
     result = {
         "input": spec.as_json(),
         "backend": backend,
@@ -168,4 +189,4 @@ def adapt(
         "division": asdict(division),
         "training": training,
     }
-    return Adaptation(result, source_atoms)
+    return Adaptation(result, source_atoms, options.untrained_read_out)

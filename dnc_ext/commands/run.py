@@ -18,6 +18,7 @@ from dnc_ext.commands.shared.scores import (
     fitting_episodes,
     score,
     split_images,
+    summaries,
 )
 from dnc_ext.commands.shared.stages import joined, timed
 from dnc_ext.data import ImageSet, as_labeled, load_digits, load_images
@@ -25,6 +26,7 @@ from dnc_ext.errors import InputError, in_context
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import embed
 from dnc_ext.inference.checking import check_features
+from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.episode_classifiers import check_classifier
 from dnc_ext.inference.examples import Examples
 from dnc_ext.inference.near_copies import near_copies
@@ -61,17 +63,32 @@ def execute(job: Run) -> dict[str, Any] | None:
         job = with_preset(job, unlabeled, device)
         source = models.load_backbone(job.network.name, job.network.weights)
         model = copy.deepcopy(source).to(device)
-        result, source_atoms = adapt_as_asked(job, model, unlabeled, needed_later=labeled)
+        result, source_atoms, read_out = adapt_as_asked(
+            job, model, unlabeled, None, job.checkpoint, needed_later=labeled
+        )
         if not distributed.leads():
             return None
 
     log.info(f"Scoring both models on {len(labeled):,} images of {len(labeled.classes)} classes")
     with timed(result["seconds"], "evaluate"):
-        size, labeled = result["settings"]["size"], labeled.read_as(models.input_spec_of(model))
-        before, after = (embed(each, labeled, size=size) for each in (source.to(device), model))
-        scores = [
-            score(features, episodes, job.splitting.classifier) for features in (before, after)
-        ]
+        labeled = labeled.read_as(spec := models.input_spec_of(model))
+        precision, trained = job.adapting.stepping.precision or "auto", result["training"]["steps"]
+        # With more bands than the source model takes, its read-out needs the wider first layer.
+        if not spec.visible:
+            models.record_read_out(source, read_out)
+        encoder = Encoder(source.to(device), labeled.input_spec(source, spec.size), precision)
+        before, read = encoder.plain_and_read_out(labeled, True)
+        after = (
+            read if read is not None and not trained else embed(model, labeled, precision=precision)
+        )
+        scores = [score(rows, episodes, job.splitting.classifier) for rows in (before, after)]
+        if read is not None:
+            alone = score(read, episodes, job.splitting.classifier) if trained else scores[1]
+            result["read_out"] = {
+                "accuracy": summaries(alone),
+                "gain": compared(source=scores[0], read_out=alone)["gain"],
+                "added_by_training": compared(read_out=alone, adapted=scores[1])["gain"],
+            }
         result["check"] = checks(labeled, source=before, adapted=after)
     result |= compared(source=scores[0], adapted=scores[1])
     result["worse"] = worse(result["gain"])

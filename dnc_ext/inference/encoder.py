@@ -88,6 +88,21 @@ class Encoder:
         with closing(self.over(images, self.features, progress)) as batches:
             return join_features(batches, len(images))
 
+    def plain_and_read_out(
+        self, images: ImageSet, progress: Progress = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The model's own output, and the features of any read-out, from one pass."""
+        if (read_out := self.read_out) is None:
+            return self.embed(images, progress), None
+
+        def both(x: Tensor) -> tuple[Tensor, Tensor]:
+            description = self.backbone.describe(self.network, x, read_out.positions)
+            return description.output, read_out(description)
+
+        with closing(self.over(images, both, progress)) as batches:
+            output, features = join_each(batches, len(images))
+        return output, features
+
     def encode(self, images: ImageSet, progress: Progress = False) -> Encoded:
         """With a cache, no file is decoded that this model has encoded before."""
         if self.cache is not None and images.whole_files:

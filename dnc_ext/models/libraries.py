@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from dnc_ext.errors import InputError, failing_as
+from dnc_ext.models.backbone import backbone_of
 from dnc_ext.models.few_shot import FEW_SHOT
 from dnc_ext.models.hub import cache_first, impatient
 from dnc_ext.models.info import info_of, input_spec_of, note
 from dnc_ext.models.places import located_folder
+from dnc_ext.models.resizing import can_resize
 
 RESNET10_LAYERS = (1, 1, 1, 1)
 
@@ -96,6 +98,8 @@ def timm_arguments(model: nn.Module) -> tuple[str, dict[str, Any]]:
     if ":" in architecture or not timm.is_model(architecture):
         raise InputError("it is not one of timm's architectures")
     options = info_of(model).timm_options | bands
+    if (backbone := backbone_of(model)).position_names() and can_resize(model):
+        options["img_size"] = backbone.model.patch_embed.img_size[0]
     return architecture, {key: options[key] for key in options if key != "pretrained_cfg_overlay"}
 
 

@@ -2,6 +2,6 @@
 
 from dnc_ext.recipes.episodic import meta_train
 from dnc_ext.recipes.labeled import finetune
-from dnc_ext.recipes.unlabeled import RECIPES, conform, needs_source
+from dnc_ext.recipes.unlabeled import RECIPES, conform
 
-__all__ = ["RECIPES", "conform", "finetune", "meta_train", "needs_source"]
+__all__ = ["RECIPES", "conform", "finetune", "meta_train"]

@@ -14,8 +14,9 @@ def check_training(
     batch_size: int | None,
     learning_rate: float | None,
     min_crop: float | None,
+    least_steps: int = 1,
 ) -> None:
-    between(1).check("steps", steps)
+    between(least_steps).check("steps", steps)
     between(0).require("seed", seed)
     between(2).check("batch_size", batch_size)
     POSITIVE.check("learning_rate", learning_rate)

@@ -14,8 +14,8 @@ HIDDEN, PROJECTED = 4096, 256
 
 
 class BYOL(PaperRecipe):
-    def __init__(self, student: Student, settings: Settings) -> None:
-        super().__init__(student, settings)
+    def __init__(self, student: Student, settings: Settings, protocol: str = "paper") -> None:
+        super().__init__(student, settings, protocol)
         self.learning_rate = self.protocol.byol_rate
         rng = settings.generator("head")
         self.projector = _head(student.width(), rng).to(student.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dnc_ext.ops.augment import FACTOR
 from dnc_ext.recipes.average import MovingAverage
 from dnc_ext.recipes.paper import tenths
-from dnc_ext.recipes.source_domain import Source, SourceRecipe
+from dnc_ext.recipes.source_domain import Source, SourceOptions, SourceRecipe
 from dnc_ext.training.augmentation import Augmentation, turn_hue
 from dnc_ext.training.recipe import Batch, Settings, cosine
 from dnc_ext.training.student import Student
@@ -21,9 +21,14 @@ TEMPERATURE = 0.1
 JITTER_PROBABILITY, HUE = 0.8, 0.1
 
 
+class DistillationOptions(SourceOptions):
+    def epoch(self, images: int) -> int:
+        return len(self.images)
+
+
 class DynamicDistillation(SourceRecipe):
     augmentation = Augmentation(min_crop=0.2, jitter=0.4, grey=0.2, blur=0.5)  # the strong one
-    epochs_of_source = True
+    options = DistillationOptions
     batch_size = 32
     learning_rate = 0.01
 

@@ -1,5 +1,6 @@
 """`finetune`: trains on the user's labels, and keeps the result only if held-out images gain."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,12 +13,13 @@ from dnc_ext.data import Images, ImageSet, as_labeled
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
+from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.exposure import has_trained, record_trained
-from dnc_ext.inference.feature_rows import require_finite
+from dnc_ext.inference.feature_rows import join_features, require_finite
 from dnc_ext.inference.folds import hold_out
 from dnc_ext.inference.logistic import fit_logistic
 from dnc_ext.inference.near_copies import units_in
-from dnc_ext.models import evaluating, unwrapped
+from dnc_ext.models import evaluating, read_out_of, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
 from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
@@ -52,7 +54,10 @@ class Finetune(ScaledRecipe):
         self.learning_rate = RATE * typical_scale(student.model)
         self.undo = snapshot(changing(student.model).values())
         features = student.embed(settings.progress).cpu()
-        self.findings["before"] = self.accuracy(features)
+        self.earlier_read_out = read_out_of(student.model)
+        self.findings["before"] = self.accuracy(
+            self._read_out() if self.earlier_read_out else features
+        )
         features, labels = features[~held], labels[~held]
         self.length = features.norm(dim=1).mean().item()
         self.rows, weights = (~held).nonzero()[:, 0], 1 / labels.bincount().double()[labels]
@@ -83,7 +88,17 @@ class Finetune(ScaledRecipe):
         self.findings["after"] = self.accuracy(self.student.embed(self.settings.progress).cpu())
         if self.findings["after"] < self.findings["before"]:
             self.undo()
+            self.read_out = self.earlier_read_out
             self.notes.append("Kept the earlier weights: they were better on the held-out images.")
+
+    def _read_out(self) -> Tensor:
+        """The features that `predict` would take if nothing trained. The training has to beat
+        those with the model's plain output, since a read-out holds only for its own weights."""
+        student = self.student
+        encoder = Encoder(student.model, student.spec, student.precision)
+        pixels, progress = student.images.store.split(encoder.batch_size), self.settings.progress
+        with closing(encoder.run(pixels, encoder.features, len(student), progress)) as batches:
+            return join_features(batches, len(student)).cpu()
 
     def accuracy(self, features: Tensor) -> float:
         """In percent, over the held-out images' classes, of the classifier of `predict`."""

@@ -15,8 +15,8 @@ TEMPERATURE = 1.0
 class SimCLR(PaperRecipe):
     learning_rate = 0.1
 
-    def __init__(self, student: Student, settings: Settings) -> None:
-        super().__init__(student, settings)
+    def __init__(self, student: Student, settings: Settings, protocol: str = "paper") -> None:
+        super().__init__(student, settings, protocol)
         width, rng = student.width(), settings.generator("head")
         self.projector = projector(width, self.protocol.simclr_hidden or width, rng)
         self.heads.append(self.projector).to(student.device)

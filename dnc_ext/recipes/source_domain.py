@@ -2,13 +2,18 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dnc_ext.errors import InputError
-from dnc_ext.training.recipe import Batch, Recipe, Settings
+from dnc_ext.data import Images, ImageSet, as_image_set
+from dnc_ext.errors import InputError, in_context
+from dnc_ext.models import InputSpec
+from dnc_ext.progress import Progress
+from dnc_ext.recipes.options import Options, UnlabeledRecipe
+from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student, Views
 
 FIT_ITERATIONS = 200
@@ -22,8 +27,43 @@ class Source:
     classifier: nn.Linear | None = None  # the user's, on the model's features
 
 
-class SourceRecipe(Recipe):
+@dataclass
+class SourceOptions(Options):
+    source: Images | None = None
+    source_classifier: nn.Linear | None = None
+
+    def __post_init__(self) -> None:
+        if self.source is None:
+            raise InputError("the recipe needs source=: labeled images of the model's own domain")
+        self.images, given = as_image_set(self.source), self.source_classifier
+        with in_context("cannot use the source: "):
+            self.labels = self.images.labeling.indices
+            if len(self.labels.unique()) < 2:
+                raise InputError("the images are all of one class")
+        classes = len(self.images.classes)
+        if given is not None and not (
+            isinstance(given, nn.Linear) and given.out_features == classes
+        ):
+            raise InputError(
+                f"source_classifier must be an nn.Linear to the source's {classes} classes"
+            )
+
+    def other_images(self, model: nn.Module, spec: InputSpec) -> list[tuple[ImageSet, InputSpec]]:
+        theirs = self.images.input_spec(model, spec.size)  # which keeps its own range
+        if theirs.channels != spec.channels:
+            raise InputError("a recipe with a source takes three bands, as in --bands 4,3,2")
+        self.images.require_room(theirs, "give --source-per-class, or a smaller --size")
+        return [(self.images, theirs)]
+
+    def arguments(self, student: Student, images: ImageSet, progress: Progress) -> tuple[Any, ...]:
+        ((source, theirs),) = self.other_images(student.model, student.spec)
+        views = Views(source.store(theirs), student.spec, student.device, student.dtype)
+        return (Source(views, self.labels, len(source.classes), self.source_classifier),)
+
+
+class SourceRecipe(UnlabeledRecipe):
     live_statistics = True
+    options = SourceOptions
 
     def __init__(self, student: Student, settings: Settings, source: Source) -> None:
         super().__init__(student, settings)

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from matplotlib import colormaps
-from torch import Tensor, nn
+from torch import Tensor
 
-from dnc_ext.layers import AtomLayer
 from dnc_ext.report.inline import pixels_uri
 
 MAX_SHOWN = 64  # atoms of a layer
@@ -32,15 +30,6 @@ class LayerAtoms:
     @property
     def in_a_row(self) -> bool:
         return self.shown <= MAX_IN_A_ROW
-
-
-def atoms_of(model: nn.Module) -> dict[str, Tensor]:
-    """A copy of each layer's atoms. Take one between `prepare` and training, for the report."""
-    return {
-        name.removesuffix(".base"): layer.atoms.detach().to("cpu", torch.float32, copy=True)
-        for name, layer in model.named_modules()
-        if isinstance(layer, AtomLayer)
-    }
 
 
 def compare_atoms(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> list[LayerAtoms]:

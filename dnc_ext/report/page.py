@@ -9,9 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor, nn
 
 from dnc_ext import __version__
+from dnc_ext.adapt.surgery import atoms_of
 from dnc_ext.data import ImageSet
 from dnc_ext.models import input_spec_of
-from dnc_ext.report.atoms import atoms_of, compare_atoms
+from dnc_ext.report.atoms import compare_atoms
 from dnc_ext.report.charts import accuracy_chart, loss_chart, styled
 from dnc_ext.report.embedding_map import embedding_maps, map_figure, symbol_figure
 from dnc_ext.report.inline import figure_uri, photo_of

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from dnc_ext.errors import InputError
 
 RESULT_FORMAT = 1
-DEFAULT_MODEL = "resnet18.a1_in1k"
+RESNET18 = "resnet18.a1_in1k"  # the paper's model, and the default of the research commands
 MOST_IMAGES = 8192  # that `neighbors` can describe in 4 GB
 
 

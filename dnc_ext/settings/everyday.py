@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dnc_ext.errors import InputError
-from dnc_ext.settings import COUNT, HELD_OUT, SEED, between
+from dnc_ext.settings import COUNT, HELD_OUT, SEED, between, one_of
 from dnc_ext.settings.groups import (
     ALGORITHM,
     NETWORK_TO_ADAPT,
@@ -18,6 +18,7 @@ from dnc_ext.settings.groups import (
     Stepping,
     Tables,
 )
+from dnc_ext.settings.presets import PRESETS
 from dnc_ext.settings.record import Job, argument, flag, group, required
 
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
@@ -35,7 +36,12 @@ class Adapt(Job):
     )
     skip_bad: bool = SKIP_BAD
     algorithm: str = ALGORITHM
-    planning: Planning = group(Planning)
+    planning: Planning = group(
+        Planning,
+        preset=flag(
+            None, "quick, balanced or best. Default: balanced, without --model.", one_of(*PRESETS)
+        ),
+    )
     network: Network = NETWORK_TO_ADAPT
     reading: Reading = group(Reading)
     adapting: Adapting = group(Adapting)
@@ -183,7 +189,9 @@ class Finetune(Job):
     tables: Tables = group(Tables)
     network: Network = group(Network)
     reading: Reading = group(Reading)
-    stepping: Stepping = group(Stepping)
+    stepping: Stepping = group(
+        Stepping, steps=flag(None, "Training steps. Default: about 30 epochs.", COUNT)
+    )
 
     @property
     def checkpoint(self) -> Path:

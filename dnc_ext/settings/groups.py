@@ -6,17 +6,17 @@ from dnc_ext.errors import InputError
 from dnc_ext.settings import (
     BATCH,
     COUNT,
-    DEFAULT_MODEL,
     MOST_IMAGES,
     PENALTY,
     POSITIVE,
     PRECISION,
+    RESNET18,
     SEED,
     SHARE,
     between,
     one_of,
 )
-from dnc_ext.settings.presets import PRESETS
+from dnc_ext.settings.presets import DEFAULT_PRESET, PRESETS
 from dnc_ext.settings.record import Record, flag, group
 
 ALGORITHM = flag("auto", "The convolution kernels: auto, fused or composed.")
@@ -30,7 +30,7 @@ TRAINING_PRECISION = flag(None, "Of training: auto (default), float32, bfloat16.
 class Network(Record):
     """Which model runs, at what size, and where."""
 
-    model: str | None = flag(None, "A name or a weights file. Default: an adapter's, or ResNet-18.")
+    model: str | None = flag(None, "A name or a weights file. Default: an adapter's, or DINOv2.")
     weights: str | None = flag(None, "Local weights for the architecture --model.", metavar="FILE")
     adapter: Path | None = flag(None, "An adapter. It brings its model and size.", metavar="FILE")
     size: int | None = SIZE
@@ -39,7 +39,15 @@ class Network(Record):
     @property
     def name(self) -> str:
         """The model, where no adapter brings one."""
-        return self.model or DEFAULT_MODEL
+        return self.model or (RESNET18 if self.weights else PRESETS[DEFAULT_PRESET].model)
+
+
+class ResearchNetwork(Network):
+    model: str | None = flag(None, "A name or a weights file. Default: an adapter's, or ResNet-18.")
+
+    @property
+    def name(self) -> str:
+        return self.model or RESNET18
 
 
 class Reading(Record):
@@ -111,7 +119,9 @@ class Stepping(Record):
     """The arguments that `conform` and `finetune` share."""
 
     precision: str | None = TRAINING_PRECISION
-    steps: int | None = flag(None, "Training steps. Default: the recipe's.", COUNT)
+    steps: int | None = flag(
+        None, "Training steps; 0 fits the read-out alone. Default: the recipe's.", between(0, 10**9)
+    )
     batch_size: int | None = flag(None, "Images in a step. Default: the recipe's.", BATCH)
     learning_rate: float | None = flag(None, "The peak rate. Default: the recipe's.", POSITIVE)
     flip: bool | None = flag(None, "Train on mirror images too, as by default. Not for text.")
@@ -148,10 +158,10 @@ class Planning(Record):
     teacher: str | None = flag(
         None, "A model, or a .npz of its features, that helps to teach; or none.", metavar="MODEL"
     )
-    teacher_size: int | None = flag(None, "Its input size. Default: up to 224.", between(8, 1024))
+    teacher_size: int | None = flag(None, "Its input size. Default: its own.", between(8, 1024))
     max_images: int | None = flag(
         None,
-        "Look at every image, and train on so many, well spread. Default: a random 4,096.",
+        "Look at every image, and train on so many, well spread. Default: up to 4,096.",
         between(2, MOST_IMAGES),
     )
 

@@ -1,6 +1,6 @@
 """The records of the commands about this machine."""
 
-from dnc_ext.settings import BATCH, DEFAULT_MODEL
+from dnc_ext.settings import BATCH, RESNET18
 from dnc_ext.settings.groups import DEVICE, SIZE, TRAINING_PRECISION
 from dnc_ext.settings.record import Job, flag
 
@@ -10,7 +10,7 @@ class Info(Job):
 
 
 class Tune(Job):
-    model: str = flag(DEFAULT_MODEL, "A model's name, or a weights file.")
+    model: str = flag(RESNET18, "A model's name, or a weights file.")
     method: str = flag("atoms", "What will train, which gives the number of atoms.")
     batch_size: int = flag(32, "Images in a step of the training to come.", BATCH)
     size: int | None = SIZE

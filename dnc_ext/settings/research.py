@@ -6,9 +6,9 @@ from dnc_ext.errors import InputError
 from dnc_ext.settings import (
     BATCH,
     COUNT,
-    DEFAULT_MODEL,
     EPISODES,
     POSITIVE,
+    RESNET18,
     SEED,
     SHARE,
     Rule,
@@ -28,6 +28,7 @@ from dnc_ext.settings.groups import (
     Network,
     Planning,
     Reading,
+    ResearchNetwork,
     Tables,
 )
 from dnc_ext.settings.record import Job, Record, argument, flag, group, required
@@ -100,7 +101,7 @@ class Episodic(Job):
     seed: int = flag(0, "Seeds the episodes.", SEED)
     layout: str | None = LAYOUT
     tables: Tables = PLAIN_TABLES
-    network: Network = group(Network)
+    network: Network = group(ResearchNetwork)
 
 
 class Eval(Episodic):
@@ -124,7 +125,7 @@ class Explain(Episodic):
     ways: int = flag(5, "Classes in the episode, up to 10.", between(2, 10))
     shots: int = flag(1, "Support images of each class, up to 5.", between(1, 5))
     skip_bad: bool = SKIP_BAD
-    network: Network = group(Network, without=["adapter"])
+    network: Network = group(ResearchNetwork, without=["adapter"])
 
 
 class MetaTraining(Record):
@@ -168,7 +169,7 @@ class MetaTrain(Job):
         """The model's name, unless the adapter brings it."""
         if self.network.model or self.network.adapter:
             return self.network.model
-        return DEFAULT_MODEL if self.training.method or self.network.weights else "conv4"
+        return RESNET18 if self.training.method or self.network.weights else "conv4"
 
     @property
     def from_scratch(self) -> bool:

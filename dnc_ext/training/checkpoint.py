@@ -63,8 +63,9 @@ class Checkpoint:
 
     def _load(self, part: archive.Part) -> tuple[list[float], bool]:
         step, manifest, losses = self.step, part.manifest, part.tensors["losses"].tolist()
+        run = {"protocol": "paper"} | self.run  # which earlier releases named for every recipe
         for key, theirs in manifest["run"].items():
-            if (ours := self.run.get(key)) != theirs:
+            if (ours := run.get(key)) != theirs:
                 hashed = DIGEST_PREFIX in f"{ours}{theirs}"
                 fault = f"other {key}" if hashed else f"{key} {theirs!r}, not {ours!r}"
                 raise InputError(
@@ -92,9 +93,13 @@ class Checkpoint:
 
 
 def earlier_findings(path: StrPath | None) -> dict[str, float]:
-    """What the recipe found before its first step. Resuming from a bad file says what is wrong."""
+    """What the recipe found before its first step, and the "steps" that it chose. Resuming from a
+    bad file says what is wrong."""
     found = path and archive.peek(Path(path).expanduser(), KIND)
-    return found.manifest.get("findings", {}) if found else {}
+    if not found:
+        return {}
+    run = found.manifest.get("run", {})
+    return found.manifest.get("findings", {}) | {key: run[key] for key in {"steps"} & run.keys()}
 
 
 def identify(name: str, step: Step) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dnc_ext import distributed
 from dnc_ext.errors import DncError
 from dnc_ext.files import StrPath
 from dnc_ext.layers.tracing import is_watched
-from dnc_ext.models import record_input_spec
+from dnc_ext.models import record_input_spec, record_read_out
 from dnc_ext.progress import progress_bar
 from dnc_ext.training.capture import has_graphs
 from dnc_ext.training.checkpoint import Checkpoint, identify
@@ -43,7 +43,7 @@ class Training:
     min_crop: float
     protocol: str
     ranks: int  # how many processes shared each batch
-    findings: dict[str, float]  # `neighbors`: how "far" the images were judged to be, 0 to 1
+    findings: dict[str, float]  # what the recipe decided, as docs/recipes.md lists
     notes: list[str]  # sentences for the user
     precision: str  # of the products, as they ran
     fused_norms: int
@@ -73,10 +73,12 @@ def train(
         saved = None if checkpoint is None else Checkpoint(checkpoint, name, step)
         undo = snapshot(step.changing.values())
         try:
-            views = math.ceil(recipe.pass_views() / distributed.ranks())
-            tune_if_worthwhile(student, views, settings.steps)
-            captured = capture and _can_capture(recipe) and step.capture()
-            losses = _take_steps(step, saved, on_step)
+            captured, losses = False, list[float]()
+            if settings.steps:
+                views = math.ceil(recipe.pass_views() / distributed.ranks())
+                tune_if_worthwhile(student, views, settings.steps)
+                captured = capture and _can_capture(recipe) and step.capture()
+                losses = _take_steps(step, saved, on_step)
             coverage, kernels = student.network.coverage, student.network.kernels
             recipe.finish()
             distributed.broadcast(step.changing.values())
@@ -87,12 +89,14 @@ def train(
         finally:
             step.optimizer.zero_grad()
     record_input_spec(student.model, student.spec)
+    record_read_out(student.model, recipe.read_out)
     for note in recipe.notes:
         logging.getLogger(__name__).info(f"note: {note}")
     recorded = {each.name for each in fields(Training)} - {"learning_rate"}
     return Training(
         **{key: value for key, value in settings.deciding().items() if key in recorded},
         recipe=name,
+        protocol=recipe.inputs.get("protocol", "paper"),
         images=len(student),
         size=student.spec.size,
         learning_rate=step.peak_rate,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext import devices, distributed
+from dnc_ext.models import ReadOut
 from dnc_ext.progress import Progress
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.student import Student
@@ -29,9 +30,7 @@ class Settings:
     learning_rate: float | None = None  # the peak; None leaves it to the recipe
     progress: Progress = False  # only rank 0 ever shows it
     steps_given: bool = True  # if not, `steps` is the recipe's default, and it may take fewer
-    protocol: str = "paper"  # whose word holds where the paper and its benchmark differ
-    far: float | None = None  # how far the domain is, 0 to 1; None leaves it to the recipe
-    earlier: dict[str, float] = field(default_factory=dict, compare=False)  # findings, on a resume
+    earlier: dict[str, float] = field(default_factory=dict, compare=False)  # `earlier_findings`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "progress", distributed.leads() and self.progress)
@@ -69,8 +68,6 @@ class Recipe(ABC):
     title: ClassVar[str] = "Conforming"  # of the progress bar
     live_statistics: ClassVar[bool] = False  # whether BatchNorm is in training mode
     dropout: ClassVar[bool] = False  # whether the other layers are; seeded anew for each step
-    max_images: ClassVar[int | None] = None  # past this, a fixed random subset is used
-    epochs_of_source: ClassVar[bool] = False  # whether `default_steps` gets the source's count
     learning_rate: float
 
     def __init__(self, student: Student, settings: Settings) -> None:
@@ -78,6 +75,7 @@ class Recipe(ABC):
         self.image_sets = {"index": student.images}  # by the entry of a batch that indexes each
         self.best: dict[str, Tensor] = {}
         self.heads = nn.ModuleList()  # trained, saved and undone with the model
+        self.read_out: ReadOut | None = None  # of the trained model; any earlier one is dropped
         self.findings: dict[str, float] = {}  # for the record of the run
         self.notes: list[str] = []  # sentences for the user
         # What else decides the result, such as labels, as tensors or JSON values under names for

@@ -9,7 +9,6 @@ from typer.main import get_command
 
 from dnc_ext import conform, load_images, models, prepare, save_adapter
 from dnc_ext.cli import app
-from dnc_ext.recipes import RECIPES
 from tests.pictures import noise, save
 
 EPISODES = "--episodes", 4, "--queries", 3, "--classifier", "centroid"
@@ -49,7 +48,7 @@ def test_adapter_is_the_one_that_the_functions_give(adapt, tree, weights, out, t
 
 
 def test_only_the_bank_is_decoded_and_before_training(adapt, tree, monkeypatch):
-    monkeypatch.setattr(RECIPES["neighbors"], "max_images", 6)
+    monkeypatch.setattr("dnc_ext.commands.shared.planning.USUAL_IMAGES", 6)
     used, spare = load_images(tree).split(6)
     for name in spare.names:
         (tree / name).write_text("damaged")

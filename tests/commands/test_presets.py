@@ -7,8 +7,9 @@ import torch
 
 from dnc_ext.commands.shared.planning import with_preset
 from dnc_ext.data import as_image_set
-from dnc_ext.settings import DEFAULT_MODEL
-from dnc_ext.settings.everyday import Adapt
+from dnc_ext.settings import RESNET18
+from dnc_ext.settings.everyday import Adapt, Embed
+from dnc_ext.settings.research import Eval, Run
 from tests.commands.test_adapt import adapt, out, tree  # noqa: F401
 
 DINO = "vit_small_patch14_dinov2"
@@ -17,17 +18,22 @@ DINO = "vit_small_patch14_dinov2"
 @pytest.mark.parametrize(
     ("given", "side", "device", "expected"),
     [
-        ({}, 64, "cpu", {"model": DEFAULT_MODEL, "size": None, "max_images": None}),
-        ({"preset": "quick"}, 500, "cpu", {"model": DEFAULT_MODEL, "size": 64, "teacher": None}),
-        ({"preset": "balanced"}, 28, "cpu", {"size": 64}),
-        ({"preset": "balanced"}, 100, "cpu", {"size": 96}),
-        ({"preset": "balanced"}, 500, "cuda", {"size": 224}),
+        ({}, 64, "cpu", {"preset": "balanced", "model": DINO, "size": 126, "steps": 0}),
+        ({}, 500, "cuda", {"model": DINO, "size": 224, "max_images": None}),
+        ({"flip": False}, 100, "cpu", {"size": 196, "steps": 0}),
+        ({"steps": 5}, 28, "cpu", {"model": DINO, "size": 126, "steps": 5}),
+        ({"method": "norm"}, 64, "cpu", {"model": DINO, "steps": None}),
+        ({"method": "dc-9"}, 64, "cpu", {"model": RESNET18, "size": None, "steps": None}),
+        ({"recipe": "simclr"}, 64, "cpu", {"model": RESNET18, "size": None, "steps": None}),
+        ({"weights": "mine.pt"}, 64, "cpu", {"model": RESNET18, "preset": None}),
+        ({"model": "resnet50"}, 64, "cpu", {"preset": None, "size": None, "steps": None}),
+        ({"preset": "quick"}, 500, "cpu", {"model": RESNET18, "size": 64, "steps": None}),
         ({"preset": "best"}, 64, "cpu", {"size": 128, "teacher": DINO, "teacher_size": 126}),
         ({"preset": "best", "size": 32}, 128, "cpu", {"size": 32, "teacher_size": 224}),
         ({"preset": "best"}, 500, "cuda", {"size": 224, "steps": None}),
-        ({"preset": "best", "max_images": 6}, 64, "cpu", {"max_images": 6, "steps": None}),
-        ({"preset": "best", "model": DEFAULT_MODEL}, 64, "cpu", {"model": DEFAULT_MODEL}),
-        ({"preset": "best", "weights": "mine.pt"}, 64, "cpu", {"model": DEFAULT_MODEL}),
+        ({"preset": "best", "max_images": 6}, 64, "cpu", {"max_images": 6}),
+        ({"preset": "best", "model": RESNET18}, 64, "cpu", {"model": RESNET18}),
+        ({"preset": "best", "weights": "mine.pt"}, 64, "cpu", {"model": RESNET18}),
         ({"preset": "best", "teacher": "none"}, 64, "cpu", {"teacher": None, "teacher_size": None}),
         ({"preset": "best", "teacher": "f.npz"}, 64, "cpu", {"teacher_size": None}),
         ({"preset": "best", "recipe": "byol"}, 64, "cpu", {"teacher": None, "max_images": None}),
@@ -40,6 +46,17 @@ def test_a_preset_follows_the_images_and_the_device_and_yields_to_flags(
     job = Adapt.of(data=tmp_path, out=tmp_path / "a.safetensors", **given)
     job = with_preset(job, images, torch.device(device))
     assert job.flat().items() >= expected.items()
+
+
+def test_everyday_commands_default_to_dinov2_and_research_to_resnet18(tmp_path):
+    def name(kind, **given):
+        return kind.of(**given).network.name
+
+    everyday = {"images": tmp_path, "out": tmp_path / "f.npz"}
+    assert name(Embed, **everyday) == DINO
+    assert name(Embed, weights="mine.pt", **everyday) == name(Eval, data=tmp_path) == RESNET18
+    images = as_image_set(torch.utils.data.TensorDataset(torch.zeros(2, 3, 8, 8)))
+    assert with_preset(Run.of(out=tmp_path), images, torch.device("cpu")).network.name == RESNET18
 
 
 def test_a_preset_says_what_it_picked_and_how_long_that_takes(adapt, weights):  # noqa: F811

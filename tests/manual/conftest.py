@@ -14,7 +14,6 @@ import dnc_ext
 from dnc_ext import fewshot
 from dnc_ext.models import few_shot
 from dnc_ext.recipes.episodic import Curriculum
-from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.report import embedding_map
 from dnc_ext.training.recipe import Settings
 from tests.pictures import noise, save
@@ -78,7 +77,8 @@ def workplace(tmp_path, monkeypatch, pictures):
     monkeypatch.setattr(timm, "create_model", stand_in)
     monkeypatch.setattr("dnc_ext.commands.shared.encoding.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(few_shot, "SIZE", 16)
-    monkeypatch.setattr(Neighbors, "max_images", 64)
+    for module in "commands.shared.planning", "recipes.neighbors.options":
+        monkeypatch.setattr(f"dnc_ext.{module}.USUAL_IMAGES", 64)
     monkeypatch.setattr(embedding_map, "MAX_POINTS", 50)
     settle, plan, sample = Settings.__post_init__, Curriculum.__init__, fewshot.sample_episodes
 

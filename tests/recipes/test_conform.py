@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import nn
 
 from dnc_ext import progress
@@ -21,14 +20,9 @@ from dnc_ext.models import input_spec_of
 from dnc_ext.ops import native
 from dnc_ext.ops.augment import augment_reference
 from dnc_ext.ops.precision import resolve_precision
-from dnc_ext.ops.private_torch import has_hooks
-from dnc_ext.recipes import RECIPES, byol, conform, needs_source
-from dnc_ext.recipes.neighbors import recipe as neighbors
-from dnc_ext.recipes.neighbors.anchors import Anchors
-from dnc_ext.recipes.neighbors.collage import collage
-from dnc_ext.recipes.neighbors.describe import describe, enlarged, inner_layers
+from dnc_ext.recipes import RECIPES, byol, conform
 from dnc_ext.recipes.source_domain import Source
-from dnc_ext.recipes.unlabeled import bank_of
+from dnc_ext.recipes.unlabeled import options_for, takes
 from dnc_ext.training.loop import train
 from dnc_ext.training.recipe import Settings
 from dnc_ext.training.step import Step
@@ -67,24 +61,19 @@ def source_images():
 def run(model, images, recipe="neighbors", **options):
     defaults = {"steps": 4, "size": SIZE, "batch_size": 8, "progress": False}
     defaults["precision"] = "float32"
-    if recipe in RECIPES and needs_source(recipe):
+    if recipe in RECIPES and takes(recipe, "source"):
         defaults["source"] = source_images()
     return conform(model, images, recipe, **defaults | options)
 
 
-def far(recipe):
-    """Options with which the default recipe uses all its parts."""
-    return {"far": 1} if recipe == "neighbors" else {}
-
-
-def make_step(model, images, recipe, steps=4, **settings):
+def make_step(model, images, recipe, steps=4, precision="float32"):
     kind, spec, extra = RECIPES[recipe], images.input_spec(model, SIZE), []
-    student = Student(model, images.store(spec), spec, "float32")
-    if needs_source(recipe):
+    student = Student(model, images.store(spec), spec, precision)
+    if takes(recipe, "source"):
         pictures = Views(source_images().store(spec), spec, student.device, student.dtype)
         extra.append(Source(pictures, source_images().labels, 10))
     with student.modes(kind.live_statistics):
-        return Step(kind(student, Settings(steps, 8, 0, kind.augmentation, **settings), *extra))
+        return Step(kind(student, Settings(steps, 8, 0, kind.augmentation), *extra))
 
 
 def state(model):
@@ -124,7 +113,9 @@ def test_rotate_turns_the_same_views_by_all_four_quarters(images):
 
 
 def test_the_loss_falls(images):
-    losses = run(small_model(), images, steps=40, batch_size=32, min_crop=0.9, flip=False).losses
+    losses = run(
+        small_model(), images, steps=40, batch_size=32, min_crop=0.9, flip=False, far=1
+    ).losses
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 0.1
 
 
@@ -153,34 +144,6 @@ def test_matches_a_plain_pytorch_loop(images):
     torch.testing.assert_close(state(model), state(plain), atol=5e-4, rtol=1e-3)
 
 
-def test_descriptions_match_numpy_for_every_method(images):
-    model = small_model("norm").eval()
-    x = input_spec_of(model, SIZE).normalize(images.pixels(SIZE))
-    with torch.no_grad():
-        maps = [model[:depth](x).numpy() for depth in (3, 6)]
-        parts = [*(m.mean((2, 3)) for m in maps), *(m.std((2, 3)) for m in maps), model(x).numpy()]
-    parts = [(p - p.mean(0)) / (p.std(0) + 0.1 * p.std(0).mean()) for p in parts]
-    inner = np.hstack([p / np.linalg.norm(p, axis=1, keepdims=True) for p in parts]) / 5**0.5
-    for method in ("atoms", "norm", "full"):
-        model = small_model(method).eval()
-        assert inner_layers(model) == [model[3], model[6]]
-        student = Student(model, images.pixels(SIZE), input_spec_of(model, SIZE), "float32")
-        np.testing.assert_allclose(describe(student).inner(), inner, atol=2e-3)
-        assert not has_hooks(model[6])
-
-
-@pytest.mark.parametrize(("size", "side"), [(8, 16), (150, 224), (170, None)])
-def test_small_images_are_described_enlarged_too(images, size, side):
-    model, pixels = small_model("norm").eval(), images.subset([0, 1, 2]).pixels(size)
-    spec = input_spec_of(model, size)
-    found = enlarged(Student(model, pixels, spec, "float32"))
-    assert len(found) == bool(side)
-    for description in found:
-        larger = [Image.fromarray(x).resize((side, side), Image.BICUBIC) for x in pixels.numpy()]
-        expected = model(spec.normalize(torch.from_numpy(np.stack(larger))))
-        torch.testing.assert_close(description.output, expected, atol=5e-3, rtol=0)
-
-
 class Then(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -188,28 +151,6 @@ class Then(nn.Module):
 
     def forward(self, x):
         return self.function(x)
-
-
-def refusing(x):
-    if x.shape[2] > 4:
-        raise ValueError("Not my size.")
-    return x
-
-
-@pytest.mark.parametrize(
-    ("end", "cause"),
-    [
-        (lambda x: x.flatten(1) @ torch.eye(256), "cannot be multiplied"),
-        (lambda x: x.reshape(-1, 256), "it gives 8 rows for 2 images."),
-        (lambda x: x / (x.shape[2] == 4), "not finite."),
-        (refusing, ": Not my size."),
-    ],
-)
-def test_a_model_of_one_size_trains_and_says_what_it_missed(images, end, cause):
-    note = run(nn.Sequential(*small_model("norm")[:-2], Then(end)), images).notes[0]
-    assert "no enlarged images, since the model cannot take images of size 16" in note
-    assert cause in note
-    assert ".." not in note
 
 
 def test_features_that_are_not_finite_are_refused(images):
@@ -230,104 +171,11 @@ def test_a_farther_domain_gets_more_steps_and_a_higher_rate():
     assert all(np.less(effort(0), effort(1)))
 
 
-def test_images_past_the_usual_bank_get_more_steps():
-    steps = [neighbors.Neighbors.default_steps(count, 32) for count in (40, 1350, 4096, 8000)]
-    assert steps == [40, 300, 300, 1601]
-
-
-@pytest.mark.parametrize("skew", [0.0, 1.0])
-def test_a_skewed_folder_is_reported_and_keeps_its_first_teacher(images, skew, monkeypatch):
-    monkeypatch.setattr("dnc_ext.recipes.neighbors.teacher.skew_of", lambda *_: skew)
-    recipe = make_step(small_model(), images, "neighbors", steps=40, far=1).recipe
-    first = recipe.teacher
-    recipe.after_step(15)
-    assert recipe.findings["skew"] == skew
-    assert (recipe.teacher is first) == any("seem rare" in n for n in recipe.notes) == bool(skew)
-
-
-@pytest.mark.parametrize(("earlier", "skew"), [({"far": 1.0}, 0), ({"skew": 0.7}, 0.7)])
-def test_a_resumed_run_keeps_the_skew_of_its_teacher(images, earlier, skew, monkeypatch):
-    monkeypatch.setattr("dnc_ext.recipes.neighbors.teacher.skew_of", lambda *_: 1.0)
-    assert make_step(small_model(), images, "neighbors", earlier=earlier).recipe.skew == skew
-
-
-def test_only_small_images_cost_an_enlarged_pass():
-    small, large = (neighbors.Neighbors.work(100, 10, 8, size) for size in (64, 224))
-    assert small - large == 4 * 100
-
-
-def test_few_images_move_the_model_less(images):
-    few, more = (run(small_model(), images.split(n)[0], far=0).learning_rate for n in (10, 30))
-    assert few == pytest.approx(more / 3)
-
-
-def test_anchors_hold_the_features_of_pictures_that_were_never_seen(images, monkeypatch):
-    rng = np.random.default_rng(99)
-    pictures = torch.from_numpy(np.stack([collage(rng, SIZE) for _ in range(50)]))
-    pictures, drifts = input_spec_of(small_model(), SIZE).normalize(pictures), []
-    for weight in 0, neighbors.ANCHOR_WEIGHT:
-        monkeypatch.setattr(neighbors, "ANCHOR_WEIGHT", weight)
-        model = small_model().eval()
-        before = model(pictures)
-        run(model, images.split(16)[0], steps=30, far=1)  # too few for the guard to step in
-        drifts.append((model(pictures) - before).norm())
-    assert drifts[1] < drifts[0] / 2
-
-
-def test_anchors_leave_out_the_collages_most_like_the_images(images):
-    model = small_model().eval()
-    student = Student(model, images.pixels(SIZE), input_spec_of(model, SIZE), "float32")
-    settings = Settings(10, 8, 0, neighbors.Neighbors.augmentation)
-    targets = Anchors(student, settings, student.embed()).targets
-    anchors = Anchors(student, settings, targets[4:5])
-    assert (len(targets), len(anchors.kept)) == (50, 30)
-    assert 4 not in anchors.kept
-    assert set(torch.cat([anchors.draw(step) for step in range(99)]).tolist()) == set(
-        anchors.kept.tolist()
-    )
-
-
-def test_anchors_are_enlarged_to_a_large_size(images):
-    model, sides = small_model("norm"), set()
-    model.register_forward_pre_hook(lambda _, inputs: sides.add(inputs[0].shape[2:]))
-    run(model, images.split(2)[0], size=130, steps=1, far=1)
-    assert sides == {(130, 130), (224, 224)}  # the second is for the teacher
-
-
-def test_the_guard_stops_and_undoes_a_harmful_run():
-    pixels = load_digits().split(200)[0].pixels(SIZE).permute(0, 3, 1, 2)
-    symmetric = torch.utils.data.TensorDataset(pixels.maximum(pixels.flip(3)))  # so, stable
-    training = run(small_model(), symmetric, steps=40, learning_rate=10.0)
-    assert len(training.losses) < 40
-    assert [note.split()[0] for note in training.notes] == ["Stopped", "Kept"]
-    assert training.findings["kept"] < 1
-    assert training.findings["agreement"] >= training.findings["floor"] == 0.95
-
-
-def test_copies_neither_sway_the_judge_nor_blind_the_guard():
-    originals = load_digits().split(100)[0]
-    once, copied = (
-        make_step(small_model(), originals.subset([*range(100)] * times), "neighbors").recipe
-        for times in (1, 4)
-    )
-    assert copied.findings == pytest.approx(once.findings, abs=0.02)
-    assert copied.guard.active
-    assert copied.guard.images.max() < 100
-    (note,) = run(small_model(), originals.subset([0] * 20)).notes
-    assert "too few images" in note
-
-
-@pytest.mark.parametrize("count", [6, 16])
-def test_too_few_images_for_the_guard_are_reported(images, count):
-    (note,) = run(small_model(), images.split(count)[0]).notes
-    assert "too few images" in note
-
-
 def test_partners_are_neighbours_and_an_epoch_sees_each_image_once(images):
     step = make_step(small_model(), images, "neighbors")
     anchors, partners = step.draw(0)["index"].chunk(2)
     assert len(anchors.unique()) == 8
-    assert (step.recipe.teacher.partners[anchors] == partners[:, None]).any(1).all()
+    assert (step.recipe.partners[anchors] == partners[:, None]).any(1).all()
     step = make_step(small_model(), images, "simclr")
     first, second = torch.stack([step.draw(n)["index"] for n in range(10)]).chunk(2, 1)
     assert first.equal(second)
@@ -347,10 +195,26 @@ def test_the_seed_alone_decides(images, recipe):
 
 
 @each_recipe
-def test_labels_change_nothing(recipe):
-    pictures = torch.randint(256, (12, 3, SIZE, SIZE), dtype=torch.uint8)
-    sets = [torch.utils.data.TensorDataset(pictures, torch.randint(3, (12,))) for _ in range(2)]
-    assert run(small_model(), sets[0], recipe) == run(small_model(), sets[1], recipe)
+def test_no_label_of_the_images_is_read(recipe, monkeypatch):
+    images = load_digits().subset(range(12))
+
+    monkeypatch.setattr(images.source, "labeling", lambda: pytest.fail("a label was read"))
+    assert len(run(small_model(), images, recipe).losses) == 4
+
+
+def test_few_images_move_the_model_less(images):
+    def distance(count):
+        before = state(model := small_model())
+        run(model, images.split(count)[0], far=1)
+        return sum((now - before[name]).abs().sum() for name, now in state(model).items())
+
+    assert distance(10) < distance(39) / 2
+
+
+def test_a_large_set_is_cut_to_a_random_choice():
+    many = as_image_set(torch.utils.data.TensorDataset(torch.zeros(5000, 3, 1, 1)))
+    taken = [options_for(recipe).candidates(many) for recipe in ("neighbors", "simclr")]
+    assert list(map(len, taken)) == [4096, 5000]
 
 
 @each_recipe
@@ -361,17 +225,12 @@ def test_fewer_images_than_a_batch(images, recipe, count):
     assert (training.batch_size, len(training.losses)) == (count, 4)
 
 
-def test_a_large_set_is_cut_to_the_bank():
-    many = as_image_set(torch.utils.data.TensorDataset(torch.zeros(5000, 3, 1, 1)))
-    assert [len(bank_of(many, recipe)) for recipe in ("neighbors", "simclr")] == [4096, 5000]
-
-
 def test_a_function_is_told_each_loss_and_the_progress(images, capsys):
     losses, told = [], []
     callbacks = {"on_step": lambda *a: losses.append(a), "progress": lambda *a: told.append(a)}
     training = run(small_model(), images, **callbacks)
     assert losses == list(enumerate(training.losses, 1))
-    assert told[-4:] == [("Conforming", done, 4) for done in (1, 2, 3, 4)]
+    assert [call[1:] for call in told if call[0] == "Conforming"] == [(n, 4) for n in (1, 2, 3, 4)]
     assert not capsys.readouterr().err
 
 
@@ -385,7 +244,7 @@ def test_a_notebook_gets_one_line_for_a_stage_and_no_warning(images, monkeypatch
 
 def test_notes_are_logged(images, caplog):
     with caplog.at_level("INFO", "dnc_ext"):
-        (note,) = run(small_model(), images.split(6)[0]).notes
+        (note,) = run(small_model(), images.subset([0, 0, 1, 2])).notes
     assert caplog.messages == [f"note: {note}"]
 
 
@@ -395,18 +254,19 @@ def test_a_compiled_model_trains_as_the_plain_one(images):
 
 @pytest.mark.parametrize("traced", [True, False])
 @pytest.mark.parametrize("precision", ["auto", "bfloat16"])
-def test_a_narrow_precision_trains_as_float32_does(images, precision, traced):
-    trainings = []
-    for name in precision, "float32":
-        torch.manual_seed(0)
-        model = small_model()
+def test_a_narrow_precision_gives_the_gradient_of_float32(images, precision, traced):
+    steps, gradients = [], []
+    for name in "float32", precision:
+        model = small_model().eval()
         if not traced:
             model.register_forward_hook(lambda *_: None)
-        trainings.append(run(model, images.split(24)[0], steps=2, far=0, precision=name))
-    ours, exact = trainings
+        steps.append(step := make_step(model, images, "neighbors", precision=name))
+        step.recipe.restore(steps[0].recipe.state())
+        step(0)
+        gradients.append(torch.cat([weight.grad.flatten() for weight in step.parameters]))
     expected = resolve_precision(precision, torch.device("cpu"))
-    assert ours.precision == ("float32" if expected == "int16" and not traced else expected)
-    assert ours.losses == pytest.approx(exact.losses, rel=0.05)
+    assert step.student.products == ("float32" if expected == "int16" and not traced else expected)
+    assert F.cosine_similarity(*gradients, dim=0) > 0.9  # the atoms' come from part of the batch
 
 
 def test_modes_record_and_progress(images, monkeypatch, capsys):
@@ -445,7 +305,9 @@ def test_nan_leaves_the_model_as_it_was(images, recipe, where):
     ("options", "message"),
     [
         ({"recipe": "moco"}, "unknown recipe 'moco'"),
-        ({"steps": 0}, "steps"),
+        ({"steps": -1}, "steps"),
+        ({"steps": 0, "recipe": "simclr"}, "steps"),
+        ({"protocol": "benchmark"}, "takes no protocol, which is for simclr and byol"),
         ({"steps": 2.5}, "steps"),
         ({"seed": -1}, "seed"),
         ({"size": 2}, "size"),

@@ -122,9 +122,9 @@ def test_the_protocols(images):
     student = Student(small_model(), images.pixels(SIZE), INPUTS)
     found = {}
     for protocol in ("paper", "benchmark"):
-        settings = Settings(20, 8, 0, byol.BYOL.augmentation, protocol=protocol)
-        simclr = RECIPES["simclr"](student, settings)
-        rate = byol.BYOL(student, settings).learning_rate
+        settings = Settings(20, 8, 0, byol.BYOL.augmentation)
+        simclr = RECIPES["simclr"](student, settings, protocol)
+        rate = byol.BYOL(student, settings, protocol).learning_rate
         found[protocol] = simclr.projector[0].out_features, rate
     assert found == {"paper": (512, 3e-5), "benchmark": (64, 3e-4)}
     expected = [1] * 8 + [0.1] * 4 + [0.01] * 4 + [0.001] * 4

@@ -8,11 +8,12 @@ from PIL import Image
 from torch import nn
 
 from dnc_ext import prepare
+from dnc_ext.adapt.surgery import atoms_of
 from dnc_ext.commands.run import checks
 from dnc_ext.data import ImageSet, Labels
 from dnc_ext.data.decode.raster import Raster
 from dnc_ext.data.listing.source import Source
-from dnc_ext.report import atoms_of, report_page
+from dnc_ext.report import report_page
 
 # Of a real run, cut to its first layers.
 RESULT = Path(__file__).with_name("result1.json")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import nn
 
-from dnc_ext import archive
+from dnc_ext import archive, embed
 from dnc_ext.data import load_digits
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.models import InputSpec
@@ -21,7 +21,7 @@ from dnc_ext.training import checkpoint, step, train
 from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Recipe, Settings, linear
 from dnc_ext.training.student import Student
-from tests.recipes.test_conform import changed, each_recipe, far, run, small_model, state
+from tests.recipes.test_conform import changed, each_recipe, run, small_model, state
 from tests.training.card import Card
 
 
@@ -126,8 +126,7 @@ def test_dropout_follows_the_seed_and_leaves_the_global_generator():
 @each_recipe
 def test_ctrl_c_and_the_same_call_give_the_same_bits(images, path, recipe, steps, monkeypatch):
     monkeypatch.setattr(byol, "HIDDEN", 32)
-    count = 40 if recipe == "neighbors" else 8  # so that it rebuilds its teacher
-    whole, model, options = small_model(), small_model(), {"steps": count, **far(recipe)}
+    whole, model, options = small_model(), small_model(), {"steps": (count := 8)}
     expected = run(whole, images, recipe, **options)
     steps.after[count * 3 // 8] = press_ctrl_c
     with pytest.raises(KeyboardInterrupt):
@@ -137,6 +136,7 @@ def test_ctrl_c_and_the_same_call_give_the_same_bits(images, path, recipe, steps
     assert run(model, images, recipe, checkpoint=path, on_step=steps, **options) == expected
     assert steps == [*range(1, count + 1)]
     assert not changed(model, state(whole))
+    assert embed(model, images, progress=False).equal(embed(whole, images, progress=False))
     with safe_open(path, "pt") as file:
         assert not any("coefficients" in key for key in file.keys())  # noqa: SIM118
 
@@ -270,6 +270,6 @@ def test_a_resume_keeps_the_first_judgement(images, path):
     with archive.reading(
         Path(__file__).with_name("neighbors1.safetensors"), "checkpoint", 1
     ) as old:
-        old.manifest["findings"]["far"] = 0.75
+        old.manifest["findings"]["far"] = 0.25
         archive.write(path, old)
-    assert run(plain_model(), images, checkpoint=path).findings["far"] == 0.75
+    assert run(plain_model(), images, checkpoint=path).findings["far"] == 0.25

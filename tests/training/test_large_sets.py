@@ -17,7 +17,8 @@ from dnc_ext.data.listing import source
 from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import DncError, InputError
 from dnc_ext.inference import embed, feature_rows
-from dnc_ext.recipes import byol, meta_train, needs_source
+from dnc_ext.recipes import byol, meta_train
+from dnc_ext.recipes.unlabeled import takes
 from tests.disk import full_disk
 from tests.fewshot.test_meta_train import SMALL, tiny
 from tests.pictures import class_folders
@@ -181,7 +182,7 @@ def test_a_captured_step_gets_its_images_from_a_file(recipe, all_large, monkeypa
     Card(monkeypatch)
     expected = run(small_model(), digits(), recipe)
     all_large()
-    options = {"source": load_digits().split(100)[1].at_most(3)} if needs_source(recipe) else {}
+    options = {"source": load_digits().split(100)[1].at_most(3)} if takes(recipe, "source") else {}
     assert run(small_model(), digits(), recipe, **options) == expected
     assert expected.captured
 

@@ -8,15 +8,20 @@ import torch
 from torch import nn
 
 from dnc_ext import models
+from dnc_ext.adapt.methods import is_papers
 from dnc_ext.data import ImageSet
-from dnc_ext.layers.fast_path import FastPath
-from dnc_ext.recipes.neighbors.outside import Outside
+from dnc_ext.inference.encoder import Encoder
+from dnc_ext.recipes.neighbors.options import USUAL_IMAGES, NeighborsOptions
 from dnc_ext.recipes.neighbors.recipe import Neighbors
+from dnc_ext.recipes.options import Options
+from dnc_ext.settings import RESNET18
 from dnc_ext.settings.everyday import Adapt
-from dnc_ext.settings.presets import PRESETS
+from dnc_ext.settings.groups import Preparing
+from dnc_ext.settings.presets import DEFAULT_PRESET, PRESETS, dinov2_size
 from dnc_ext.settings.research import Run
 
 TRIAL_PIXELS = 32 * 64 * 64  # in the batch that is timed on a CPU; a GPU takes 16 times as many
+TRAINING_PASSES = 2.5  # what a view costs in a step, in forward passes
 
 Job = TypeVar("Job", Adapt, Run)
 
@@ -25,51 +30,65 @@ log = logging.getLogger(__name__)
 
 def with_preset(job: Job, images: ImageSet, device: torch.device) -> Job:
     """The job, with its preset's choice for each setting that was not given."""
+    how, network = job.adapting, job.network
+    ours = how.recipe == "neighbors" and not is_papers(how.preparing.method)
+    if isinstance(job, Adapt) and ours and not (network.model or network.weights):
+        job = job.filled(preset=DEFAULT_PRESET)
     if job.planning.preset:
         preset, side = PRESETS[job.planning.preset], min(images.tile)
         picked: dict[str, Any] = {"size": preset.size(side, on_gpu=device.type != "cpu")}
-        if job.adapting.recipe == "neighbors":
-            picked["max_images"] = preset.max_images
+        if how.recipe == "neighbors":
+            # A choice of what trains, or of how fast, asks for a training.
+            asked = how.preparing.method != Preparing.method or how.stepping.learning_rate
+            picked["steps"] = None if preset.trains or asked else 0
             if preset.teacher and not job.planning.teacher:
-                picked |= {"teacher": preset.teacher, "teacher_size": preset.teacher_size(side)}
-        if not job.network.weights:  # which are ResNet-18's, unless --model says otherwise
+                picked |= {"teacher": preset.teacher, "teacher_size": dinov2_size(side)}
+        if not network.weights:  # which are ResNet-18's, unless --model says otherwise
             picked["model"] = preset.model
         job = job.filled(**picked)
-    job = job.changed(model=job.network.name)
+    job = job.filled(model=RESNET18)
     return job.changed(teacher=None) if job.planning.teacher == "none" else job
 
 
-def announce(job: Adapt | Run, model: nn.Module, teacher: Outside | None, images: int) -> None:
+def usual_images(job: Adapt | Run, device: torch.device) -> int:
+    """How many random images are taken, without --max-images."""
+    preset, size = PRESETS.get(job.planning.preset or ""), job.network.size
+    if preset and preset.cpu_pixels and size and device.type == "cpu":
+        return min(USUAL_IMAGES, max(preset.cpu_pixels // size**2, USUAL_IMAGES // 4))
+    return USUAL_IMAGES
+
+
+def announce(job: Adapt | Run, model: nn.Module, options: Options, images: int) -> None:
     """Says what a preset picked, as flags. The time is that of a far domain, without decoding."""
     if not job.planning.preset:
         return
-    picked = {"model": job.network.model, "size": job.network.size, "teacher": job.planning.teacher}
+    size, stepping = models.input_spec_of(model, job.network.size).size, job.adapting.stepping
+    picked = {"model": job.network.model, "size": size, "teacher": job.planning.teacher}
     picked |= {"teacher-size": job.planning.teacher_size}
-    bank = min(images, job.planning.max_images or Neighbors.max_images)
-    picked |= {"max-images": job.planning.max_images if bank < images else None}
     text = " ".join(f"--{name} {value}" for name, value in picked.items() if value)
-    if job.adapting.recipe == "neighbors":
-        steps = job.adapting.stepping.steps or Neighbors.default_steps(bank, 0)
-        size = models.input_spec_of(model, job.network.size).size
-        work = Neighbors.work(
-            bank, steps, job.adapting.stepping.batch_size or Neighbors.batch_size, size
-        )
-        work += images if job.planning.max_images and bank < images else 0
-        seconds = work * _seconds_an_image(model, size)
-        if teacher and (outside := teacher.model_for(models.device_of(model))) is not None:
-            seconds += bank * _seconds_an_image(outside, teacher.size)
-        text += f"; up to {steps:,} steps, in about {max(1, round(seconds / 60)):,} min"
+    if isinstance(options, NeighborsOptions):
+        taken = min(images, options.max_images or options.usual_images)
+        steps = Neighbors.default_steps(taken, 0) if stepping.steps is None else stepping.steps
+        views = steps * 2 * (stepping.batch_size or Neighbors.batch_size)
+        passes = taken * (2 if steps else 1) + views * TRAINING_PASSES
+        passes += images if options.max_images and taken < images else 0
+        seconds = passes * _seconds_an_image(model, size)
+        if options.second and (second := options.second.model_on(models.device_of(model))):
+            seconds += taken * _seconds_an_image(second, options.second.size)
+        work = f"up to {steps:,} steps" if steps else "the read-out alone"
+        text += f"; {work}, in about {max(1, round(seconds / 60)):,} min"
     log.info(f"The preset {job.planning.preset} takes {text}")
 
 
-@torch.no_grad()
 def _seconds_an_image(model: nn.Module, size: int) -> float:
-    spec, device = models.input_spec_of(model, size), models.device_of(model)
-    count = max(2, TRIAL_PIXELS * (1 if device.type == "cpu" else 16) // spec.size**2)
-    shape = count, spec.size, spec.size, spec.channels
-    batch = spec.normalize(torch.zeros(shape, dtype=torch.uint8, device=device))
-    network = FastPath(model, "auto", fixed=True)
-    for _ in range(2):  # the first call also traces the model and packs its filters
+    encoder = Encoder(model, spec := models.input_spec_of(model, size), "auto")
+    count = max(2, TRIAL_PIXELS * (1 if encoder.device.type == "cpu" else 16) // spec.size**2)
+    batch = torch.zeros(count, spec.size, spec.size, spec.channels, dtype=torch.uint8)
+
+    def timed(x: torch.Tensor) -> float:
         started = time.perf_counter()
-        models.features(network, batch).sum().item()
-    return (time.perf_counter() - started) / count
+        encoder.features(x).sum().item()
+        return time.perf_counter() - started
+
+    # The first call also traces the model and packs its filters.
+    return min(encoder.run([batch] * 2, timed)) / count

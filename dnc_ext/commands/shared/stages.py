@@ -3,22 +3,19 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from dnc_ext import distributed, models
-from dnc_ext.adapt import adapter_info, load_adapter
-from dnc_ext.adapt.adapter import is_source_of
+from dnc_ext.adapt import load_adapter
 from dnc_ext.adapt.bands import added_values
 from dnc_ext.adapt.division import stem_of
+from dnc_ext.adapt.loading import source_of
 from dnc_ext.devices import choose_device
-from dnc_ext.errors import InputError
-from dnc_ext.models.places import local_names
 from dnc_ext.ops import native
-from dnc_ext.settings import DEFAULT_MODEL
 from dnc_ext.settings.groups import Network
 from dnc_ext.settings.record import Job
 
@@ -41,35 +38,19 @@ def ready_backend(device: torch.device, algorithm: str) -> str:
 
 def load_source(network: Network) -> nn.Module:
     """The model without the adapter. An adapter names it, unless --model does."""
-    # The adapter is read first, so that a bad file costs no download.
-    recorded = adapter_info(network.adapter).model if network.adapter else DEFAULT_MODEL
-    if not (name := network.model or recorded):
-        raise InputError(f"{network.adapter} does not name its source model; give it with --model")
-    if network.adapter and not (network.model or network.weights):
-        for local in local_names(name, network.adapter):
-            with suppress(InputError):  # another file of the same name
-                if is_source_of(model := models.load_backbone(local), network.adapter):
-                    return model
-    try:
-        return models.load_backbone(name, network.weights)
-    except InputError as error:
-        if network.model or network.weights or not network.adapter:
-            raise
-        raise InputError(
-            f"give the source weights of {network.adapter} with --model or --weights: {error}"
-        ) from error
+    if network.adapter:
+        return source_of(network.adapter, network.model, network.weights)
+    return models.load_backbone(network.name, network.weights)
 
 
 def ready_model(network: Network, source: nn.Module | None = None) -> nn.Module:
     """With its adapter, on its device, and with its size as the model's own."""
-    device, model = (
-        choose_device(network.device),
-        load_source(network) if source is None else source,
-    )
+    device = choose_device(network.device)
+    model = load_source(network) if source is None else source
     if network.adapter:
         load_adapter(model, network.adapter)
     models.record_input_spec(model, spec := models.input_spec_of(model, network.size))
-    check_size(model, spec.size)
+    check_size(model, network.size or spec.size)
     return model.to(device)
 
 
@@ -81,7 +62,11 @@ def untrained(name: str, seed: int) -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
-def check_size(model: nn.Module, size: int) -> None:
+def check_size(model: nn.Module, asked: int) -> None:
+    if (size := models.input_spec_of(model, asked).size) != asked:
+        logging.getLogger(__name__).info(
+            f"Rounding the size {asked} to {size}, which suits the model's patches"
+        )
     shape = 1, models.input_spec_of(model).channels, size, size
     with torch.no_grad(), models.trying_size(size), models.backbone_of(model).at_size(size):
         models.features(model, torch.zeros(shape, device=models.device_of(model)))

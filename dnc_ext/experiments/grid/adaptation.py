@@ -20,7 +20,7 @@ from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Task, Workbench
 from dnc_ext.inference import embed
 from dnc_ext.inference.episode_classifiers import check_classifier
-from dnc_ext.recipes import needs_source
+from dnc_ext.recipes.unlabeled import options_for, takes
 from dnc_ext.settings import COUNT, EPISODES
 from dnc_ext.settings.groups import Adapting, Network
 from dnc_ext.settings.record import flag, group
@@ -84,7 +84,7 @@ class Adaptation(Scoring):
 
     def essential(self) -> Cell:
         cell = self if divides(self.adapting.preparing.method) else self.changed(l1=None)
-        if needs_source(self.adapting.recipe):
+        if takes(self.adapting.recipe, "source"):
             return cell
         return cell.changed(source=None, source_per_class=None)
 
@@ -105,12 +105,12 @@ class Adaptation(Scoring):
         how, (unlabeled, labeled, _, size) = self.adapting, self._task(bench)
         source = bench.source(how.source, how.source_per_class, size) if how.source else None
         model = bench.model(self.network)
-        result, _ = adapt(
+        result, *_ = adapt(
             how,
             self.network,
             model,
             unlabeled,
-            source,
+            options_for(how.recipe, protocol=how.protocol, source=source),
             files.checkpoint,
             bench.algorithm,
             labeled,
@@ -122,19 +122,22 @@ class Adaptation(Scoring):
         merged = merge(load_adapter(bench.model(self.network), files.adapter))
         error = _feature_error(merged, model, labeled)
         losses, notes = result["training"]["losses"], result["training"]["notes"]
-        quarter = math.ceil(len(losses) / 4)
-        first, last = fmean(losses[:quarter]), fmean(losses[-quarter:])
         facts = {
             "trainable": result["division"]["trainable"],
-            "first_loss": first,
-            "last_loss": last,
-            "loss_falls": last < first,
+            **_course_of(losses),
             "merge_error": error,
             "merged_equals_adapter": error < MERGE_TOLERANCE,
             **({"notes": " ".join(notes)} if notes else {}),
         }
         details = {key: result[key] for key in ("seconds", "division", "training")}
         return Outcome(scores=scores, facts=facts, details=details)
+
+
+def _course_of(losses: list[float]) -> dict[str, float | bool]:
+    if not (quarter := math.ceil(len(losses) / 4)):
+        return {}
+    first, last = fmean(losses[:quarter]), fmean(losses[-quarter:])
+    return {"first_loss": first, "last_loss": last, "loss_falls": last < first}
 
 
 @torch.no_grad()

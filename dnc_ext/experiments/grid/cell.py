@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from dnc_ext.experiments.grid.store import CellFiles
 from dnc_ext.experiments.grid.workbench import Workbench
-from dnc_ext.settings import DEFAULT_MODEL
+from dnc_ext.settings import RESNET18
 from dnc_ext.settings.record import Record, flag
 
-MODEL = flag(DEFAULT_MODEL, "A model's name, or a weights file.")
+MODEL = flag(RESNET18, "A model's name, or a weights file.")
 # Stored cells' keys hold these even at their defaults. Any other setting joins a key only where it
 # differs from its default, so a new one leaves every stored key as it is.
 ALWAYS_IN_KEY = {"model", "unlabeled", "classifier", "episodes", "method", "l1", "seed", "recipe"}

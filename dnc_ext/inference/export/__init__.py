@@ -15,10 +15,12 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.alike import alike
 from dnc_ext.errors import DncError, InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
+from dnc_ext.inference.checking import Check, check_features
 from dnc_ext.inference.classifier import Classifier, support_classes
-from dnc_ext.inference.embedded import embed_sets
+from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.encoder import Encoder
+from dnc_ext.inference.examples import Examples
 from dnc_ext.inference.export.integer_graph import Plan, Precision
 from dnc_ext.inference.export.onnx_file import input_of, onnx_file
 from dnc_ext.inference.export.quantizing import attempts
@@ -27,6 +29,7 @@ from dnc_ext.inference.export.timm_folder import timm_folder
 from dnc_ext.progress import Progress, counting
 
 MOST_VERIFIED, MOST_CALIBRATED, MOST_PROBED = 1000, 256, 16
+NO_READ_OUT = "a timm folder cannot hold the read-out"
 BATCH_PIXELS = 32 * 64 * 64
 
 
@@ -109,8 +112,14 @@ def converted(
             timm_folder(merged, None)  # refuses before the long work
         encoder = Encoder(model, models.input_spec_of(model, size))
         (known,) = embed_sets(encoder, support, progress=progress)
+        if encoder.read_out and not as_onnx:
+            encoder = Encoder(model, encoder.spec, read_out=False)
+            read, (known,) = known, embed_sets(encoder, support, progress=progress)
+            _compare(known, read)
         classifier = Classifier.of(encoder, known, progress).layer
     if not as_onnx:
+        if support is None and models.read_out_of(model):
+            warn(f"{NO_READ_OUT}, so it gives the model's plain output")
         return partial(write_folder_atomically, path, timm_folder(merged, classifier)), {}
 
     def inputs(title: str, images: ImageSet, progress: Progress = progress) -> Iterator[Tensor]:
@@ -141,6 +150,26 @@ def converted(
 def sample(images: ImageSet, most: int) -> ImageSet:
     """A fixed random choice."""
     return images.split(most)[0] if len(images) > most else images
+
+
+def _compare(plain: Embedded, read: Embedded) -> None:
+    """Says what a classifier loses without the read-out, as `check` estimates it."""
+    try:
+        found = [_held_out_score(each) for each in (plain, read)]
+    except InputError:  # too few labels to hold any out
+        warn(f"{NO_READ_OUT}, so its classifier takes the model's plain output")
+        return
+    warn(
+        f"{NO_READ_OUT}, so its classifier takes the plain output: {found[0]} on held-out labeled "
+        f"images, against {found[1]} for predict and a .onnx file"
+    )
+
+
+def _held_out_score(support: Embedded) -> str:
+    found = check_features(Examples.of(support))
+    if isinstance(found, Check):
+        return f"{found.balanced_accuracy.value:.1f}%"
+    return f"a mean average precision of {found.mean_average_precision.value:.1f}"
 
 
 def _describe(plan: Plan) -> None:

@@ -31,6 +31,8 @@ class _Deployed(nn.Module):
     def __init__(self, model: nn.Module, classifier: LinearLayer | None) -> None:
         super().__init__()
         self.model, self.classifier = model, classifier
+        self.backbone, self.read_out = models.backbone_of(model), models.read_out_of(model)
+        self.positions = self.read_out.positions if self.read_out else []
         spec = models.input_spec_of(model)
         self.raw = spec.format > 1
         self.scale, self.shift = spec.affine()[:, :, None, None].unbind()
@@ -40,7 +42,11 @@ class _Deployed(nn.Module):
         if self.raw:
             images = (images - self.black) / (self.white - self.black)
             images = images.masked_fill(images.isnan(), 0).clamp(0, 1)
-        features = models.features(self.model, images * self.scale + self.shift)
+        x = images * self.scale + self.shift
+        if self.read_out is None:
+            features = models.features(self.model, x)
+        else:
+            features = self.read_out(self.backbone.describe(self.model, x, self.positions))
         if self.classifier is None:
             return (features,)
         return self.classifier(features), features

@@ -1,99 +1,112 @@
-"""The teacher: one vector per image, whose similarities the model's output is taught."""
+"""The teacher: one vector for each image, such that images of one kind lie close together.
 
+It needs no label, since an image's nearest neighbours are mostly of its own class. All of this
+runs on the CPU.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dnc_ext.recipes.neighbors.density import evening, rarity, sharpened, skew_of
-from dnc_ext.recipes.neighbors.describe import Description, centred
-from dnc_ext.recipes.neighbors.graph import Links, nearest, with_self
-from dnc_ext.recipes.neighbors.metric import clustering_of, principal, refined
+from dnc_ext.models import Description
+from dnc_ext.recipes.neighbors.components import components_of
+from dnc_ext.recipes.neighbors.graph import clustering, nearest, smoothed
 
-NEAR_ROUNDS, FAR_ROUNDS = 1, 8  # of smoothing
-SKEWED_ROUNDS = 2  # at most: a common class seeps into a rare one along every link
-ENLARGED_SAY = 0.8  # in the outer description: the output suffers most from small images
-SAY_POWER = 12  # of a description's clustering: 6% more doubles its say
-
-
-@dataclass(frozen=True)
-class Teacher:
-    vectors: Tensor  # (N, d), centred, of unit length
-    partners: Tensor  # (N, 1 + √N): each image, and its nearest
-    weights: Tensor | None = None  # (N,): each image's chance in a draw. Version 0.1 stored none
-    skew: float = 0.0  # of the first teacher's images, from 0 to 1
+COMPONENTS, IMAGES_PER_COMPONENT = 96, 4
+NEIGHBORS, IMAGES_PER_NEIGHBOR = 12, 24  # in a small set, fewer are of an image's own class
+ROUNDS = 8  # of refining
+SHRINKAGE = 0.03  # of the covariance between neighbours, toward equal variances
+EMPHASIS = 0.35  # the power of its own spread by which a refined direction is stretched
+SMOOTHINGS = 4
+CLUSTERING_POWER = 12  # a view that clusters 6% better gets twice the weight
+SEARCHED_IMAGES = 2048  # of a larger set, only so many are searched in each round
+TIE_BREAK = 1e-3  # in cosine, from the first row to the last
 
 
-def first_teacher(
-    descriptions: Sequence[Description],
-    far: float,
-    outside: Sequence[Tensor] = (),
-    originals: Tensor | slice = slice(None),
-) -> Teacher:
-    """`descriptions` are the model's at each size. `outside` holds another's, each (N, d).
+class View(NamedTuple):
+    """One way to look at N images, refined."""
 
-    `originals` are the rows without near copies, of which a burst would pass for a rare class.
+    vectors: Tensor  # (N, k) unit rows
+    clustering: float
+
+
+def views_of(description: Description) -> list[View]:
+    """The output's view and, if the model has inner layers, the view of all layers together.
+
+    On images like those that it was trained on, a model's output knows most. On unfamiliar ones,
+    the last layers discard what matters, and the inner ones still have it.
     """
-    rough = _mixed(descriptions, far, outside, None)
-    guess = rarity(descriptions[0].output, _links(rough))
-    mixed = _mixed(descriptions, far, outside, guess)
-    links = _links(mixed)
-    crowds = links.smooth(mixed, FAR_ROUNDS)  # only so smooth is a common class one crowd
-    weights = evening(centred(crowds, guess))
-    skew = skew_of(weights, links, originals)
-    rounds = min(_rounds(far), round(FAR_ROUNDS + (SKEWED_ROUNDS - FAR_ROUNDS) * skew))
-    vectors = centred(links.smooth(mixed, rounds), guess)
-    return replace(_with_partners(vectors, sharpened(weights, skew)), skew=skew)
+    output, statistics = description
+    return [view_of(parts) for parts in [[output], [output, *statistics]][: 1 + bool(statistics)]]
 
 
-def next_teacher(earlier: Teacher, description: Description, far: float) -> Teacher:
-    """`earlier` keeps half of the say, so that a model cannot talk itself into its own errors."""
-    weights = earlier.weights
-    mixed = _mixed([description], far, (), weights)
-    vectors = centred(_links(mixed).smooth(mixed, _rounds(far)), weights)
-    return _with_partners(torch.cat([earlier.vectors, vectors], 1), weights)
+def view_of(parts: Sequence[Tensor]) -> View:
+    count = min(COMPONENTS, math.ceil(len(parts[0]) / IMAGES_PER_COMPONENT))
+    found = components_of(parts, [1.0] * len(parts), count)
+    vectors = refined(F.normalize(found.values * found.scales))
+    return View(vectors, clustering_of(vectors))
 
 
-def inner(descriptions: Sequence[Description], weights: Tensor | None = None) -> Tensor:
-    return _blended([(1, principal(each.inner(), weights)) for each in descriptions])
+def weights_of(views: Sequence[View]) -> list[float]:
+    """They sum to 1. The view in which the images form the clearest clusters is mostly the one
+    that knows their classes."""
+    powers = [view.clustering**CLUSTERING_POWER for view in views]
+    return [power / sum(powers) for power in powers]
 
 
-def outer(descriptions: Sequence[Description], weights: Tensor | None = None) -> Tensor:
-    says = zip((1 - ENLARGED_SAY, ENLARGED_SAY), descriptions, strict=False)  # or one size
-    return _blended([(say, principal(each.outer(), weights)) for say, each in says])
+def teacher_of(views: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    """(N, t) centred unit rows: the views' vectors joined, and averaged with their neighbours'."""
+    joined = torch.cat([weight**0.5 * rows for weight, rows in zip(weights, views, strict=True)], 1)
+    if count := _neighbors(len(joined)):
+        joined = smoothed(joined, nearest(joined, count), SMOOTHINGS)
+    joined = joined - joined.mean(0)
+    axes = torch.linalg.eigh(joined.T @ joined).eigenvectors
+    return F.normalize(joined @ axes[:, -COMPONENTS:])
 
 
-def _blended(parts: Sequence[tuple[float, Tensor]]) -> Tensor:
-    """Unit rows, of which each part's unit rows make up its share of the say."""
-    total = sum(say for say, _ in parts)
-    return torch.cat([(say / total) ** 0.5 * rows for say, rows in parts], 1)
+def are_unrelated(ours: Sequence[View], theirs: Sequence[View]) -> bool:
+    """Whether the two covary hardly more than they would with their rows in a random order."""
+    own, other = (rows - rows.mean(0) for rows in (ours[-1].vectors, theirs[0].vectors))
+    by_chance = own.square().sum() * other.square().sum() / len(own)
+    return bool((own.T @ other).square().sum() < 1.25 * by_chance)
 
 
-def _mixed(
-    descriptions: Sequence[Description],
-    far: float,
-    outside: Sequence[Tensor],
-    weights: Tensor | None,
-) -> Tensor:
-    kinds = (far, inner), (1 - far, outer)
-    own = _blended([(say, kind(descriptions, weights)) for say, kind in kinds if say])
-    if outside:  # whichever clusters the images best is mostly the one that knows their classes
-        parts = [own, *(principal(rows, weights) for rows in outside)]
-        own = _blended(
-            [(clustering_of(refined(rows, weights)) ** SAY_POWER, rows) for rows in parts]
-        )
-    return refined(own, weights)
+def refined(rows: Tensor) -> Tensor:
+    """Unit rows, in which the directions that neighbours differ in count for less.
+
+    This is linear discriminant analysis, with pairs of neighbours in place of labels. The result
+    gives better neighbours, so it is repeated.
+    """
+    rows = rows - rows.mean(0)
+    sample, transform = _sample(rows), torch.eye(rows.shape[1])
+    for _ in range(ROUNDS if (count := _neighbors(len(sample))) else 0):
+        neighbors = nearest(F.normalize(sample @ transform), count)
+        steps = (sample[:, None] - sample[neighbors]).flatten(0, 1)
+        variances, axes = torch.linalg.eigh((steps.T @ steps).double())
+        whitening = (axes * (variances + SHRINKAGE * variances.mean() + 1e-6).rsqrt()).float()
+        whitened = sample @ whitening
+        energies, axes = torch.linalg.eigh(whitened.T @ whitened)
+        transform = whitening @ axes * energies.clamp_min(0) ** (EMPHASIS / 2)
+    return F.normalize(rows @ transform)
 
 
-def _rounds(far: float) -> int:
-    return round(NEAR_ROUNDS + (FAR_ROUNDS - NEAR_ROUNDS) * far)
+def clustering_of(rows: Tensor) -> float:
+    """How well unit rows cluster, above 0. With very few rows, all views tie."""
+    rows = _sample(rows)
+    if (count := min(NEIGHBORS, len(rows) // IMAGES_PER_COMPONENT)) < 2:
+        return 1.0
+    # Equal rows must agree on their neighbours, or a perfect view would seem not to cluster.
+    neighbors = nearest(rows, count, torch.linspace(TIE_BREAK, 0, len(rows)))
+    return max(clustering(neighbors), 1 / len(rows))
 
 
-def _links(rows: Tensor) -> Links:
-    return Links(rows, round(len(rows) ** (1 / 3)) // 2 + 1)
+def _neighbors(images: int) -> int:
+    return min(NEIGHBORS, images // IMAGES_PER_NEIGHBOR)
 
 
-def _with_partners(vectors: Tensor, weights: Tensor | None) -> Teacher:
-    vectors = centred(vectors, weights)
-    return Teacher(vectors, with_self(nearest(vectors, round(len(vectors) ** 0.5))), weights)
+def _sample(rows: Tensor) -> Tensor:
+    return rows[:: math.ceil(len(rows) / SEARCHED_IMAGES)]

@@ -2,17 +2,14 @@
 
 import numpy as np
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 
 from dnc_ext import embed
 from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
-from dnc_ext.recipes.neighbors.describe import joined
-from dnc_ext.recipes.neighbors.guard import separation
-from dnc_ext.recipes.neighbors.outside import Outside
+from dnc_ext.inference.encoder import Encoder
+from dnc_ext.recipes.neighbors.support import separation
 from tests.recipes.test_conform import SIZE, changed, run, small_model, state
 
 
@@ -22,7 +19,7 @@ def digits():
 
 
 def separated(model, images, labels=None):
-    features = embed(model, images, size=SIZE, progress=False)
+    features = Encoder(model, read_out=False).embed(images)
     labels = images.labels if labels is None else labels
     return separation(F.normalize(features - features.mean(0)), labels)
 
@@ -46,7 +43,7 @@ def test_features_in_another_order_are_noticed(digits):
 
 def test_a_model_its_features_and_their_file_teach_alike(digits, tmp_path):
     """Also once a duplicate is dropped, and a part of the images is chosen."""
-    images, teacher = digits.subset([0, 0, *range(1, 40)]), small_model("norm")[:6]
+    images, teacher = digits.subset([0, 0, *range(1, 40)]), small_model("norm")[:3]
     features = embed(teacher, images, size=12, precision="auto")
     order = torch.randperm(41)
     np.savez(tmp_path / "f.npz", features=features[order], names=np.array(images.names)[order])
@@ -57,23 +54,6 @@ def test_a_model_its_features_and_their_file_teach_alike(digits, tmp_path):
         assert found.losses == pytest.approx(expected.losses, rel=1e-2)
     assert run(small_model(), images, **options).losses != pytest.approx(expected.losses, rel=1e-2)
     assert expected.images <= 39
-
-
-def test_a_transformer_gives_its_last_and_its_inner_tokens_at_any_size(digits, tmp_path):
-    model = timm.create_model("test_vit", num_classes=0).eval()
-    save_file(model.state_dict(), path := tmp_path / "vit.safetensors", {"model": "test_vit"})
-    found = Outside(path, 32, digits).features(digits.subset(range(8)), torch.device("cpu"), False)
-    model.set_input_size(img_size=(32, 32))
-    spec = digits.input_spec(model, 32)
-    tokens = model.forward_features(spec.normalize(digits.store(spec)[:8]))
-    expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
-    torch.testing.assert_close(found[0], expected, atol=0.05, rtol=0.05)
-    after = []
-    for block in model.blocks[1:]:
-        block.register_forward_hook(lambda *call: after.append(model.norm(call[2])))
-    model(spec.normalize(digits.store(spec)[:8]))
-    parts = [each for x in after for each in (x[:, 0], x[:, 1:].mean(1), x[:, 1:].std(1, False))]
-    torch.testing.assert_close(found[1], joined(parts), atol=0.02, rtol=0)
 
 
 def test_a_needless_source_is_refused_before_the_survey(digits):
@@ -112,12 +92,12 @@ def test_labels_undo_a_harmful_run_and_keep_a_good_one(digits):
         ({"teacher": "missing.npz"}, "cannot read the arrays"),
         ({"teacher": torch.ones(120, 4), "teacher_size": 8}, "for a model"),
         ({"teacher_size": 8}, "no teacher"),
-        ({"teacher": "resnet18", "recipe": "simclr"}, "only the recipe neighbors"),
+        ({"teacher": "resnet18", "recipe": "simclr"}, "takes no teacher, which is for neighbors"),
         ({"max_images": 8193}, "8,192"),
         ({"support": load_digits().at_most(1)}, "two images of one"),
         ({"support": load_digits().split(9)[0]}, "no labels"),
     ],
 )
-def test_bad_advice(digits, options, message):
+def test_bad_options(digits, options, message):
     with pytest.raises(InputError, match=message):
         run(small_model(), digits, **options)
