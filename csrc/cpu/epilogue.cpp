@@ -5,6 +5,7 @@
 // or bfloat16 where the products are narrow. Nothing reads it soon, so it passes the caches by.
 #include "epilogue.h"
 
+#include "activations.h"
 #include "conv_params.h"
 #include "parallel.h"
 
@@ -82,26 +83,6 @@ DNC_INLINE void for_pairs(int channels, Body body) {
   _Pragma("GCC unroll 1") for (; c + kPair <= channels; c += kPair)
       body.template operator()<true>(c);
   if (c < channels) body.template operator()<false>(c);
-}
-
-// x·Φ(x) and its derivative, within 2e-7·|x|: Abramowitz and Stegun's 26.2.17 for the normal tail.
-DNC_INLINE Floats gelu(Floats x, Floats& derivative) {
-  const Floats size = floats_of(bits_of(x) & 0x7fffffff), power = x * x * -0.72134752f;
-  const Floats bounded = power > -100.f ? power : broadcast(-100.f);
-  const Floats whole = bounded + kRound, f = bounded - (whole - kRound);
-  const Floats two_to_f =
-      1.f + f * (.69314718f +
-                 f * (.24022647f +
-                      f * (.05550328f + f * (.00961849f + f * (.00133999f + f * .00015346f)))));
-  const Floats density = .39894228f * floats_of(bits_of(two_to_f) + (bits_of(whole) << 23));
-  const Floats t = 1.f / (1.f + .2316419f * size);
-  const Floats tail =
-      density * t *
-      (.31938153f +
-       t * (-.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
-  const Floats below = x < 0 ? tail : 1.f - tail;
-  derivative = below + x * density;
-  return x * below;
 }
 
 template <Activation kActivation, int kPerWord>

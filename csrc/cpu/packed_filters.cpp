@@ -60,53 +60,6 @@ struct Weights {
   }
 };
 
-// What the lift of the rows adds to each column's sums, negated.
-template <class Product>
-void write_offsets(int64_t words, float* panel) {
-  if constexpr (kLifted<Product>) {
-    typename Product::Sum sums[2][kPanelVectors] = {};
-    for (const float *at = panel + 2 * kWide, *end = at + words * kWide; at < end;) {
-      DNC_UNROLL for (int i = 0; i < 2; ++i, at += kWide) {
-        Product::add(sums[i][0], sums[i][1], Words{} + Product::kLift * 0x01010101u,
-                     bits_of(load(at)), bits_of(load(at + kStep)));
-      }
-    }
-    for (int v = 0; v < kPanelVectors; ++v) {
-      store(panel + kWide + v * kStep, -__builtin_convertvector(sums[0][v] + sums[1][v], Floats));
-    }
-  }
-}
-
-// Finishes a panel whose `values` (depth, panel) are written. For float32 they lie in it already.
-template <class Product>
-void finish_panel(const Layout<Product>& layout, float* values, float* panel) {
-  std::fill(values + layout.depth * kWide, values + layout.padded_depth() * kWide, 0.f);
-  std::fill_n(panel, kWide, 1.f);
-  if constexpr (Product::kScaled) {
-    Floats sizes[4 * kPanelVectors] = {};
-    for (int64_t d = 0; d < layout.padded_depth(); d += 4) {
-      DNC_UNROLL for (int i = 0; i < 4 * kPanelVectors; ++i) {
-        sizes[i] = Product::grow(sizes[i], load(values + d * kWide + i * kStep));
-      }
-    }
-    for (int i = 3 * kPanelVectors; i-- > 0;) {
-      sizes[i] = Product::join(sizes[i], sizes[i + kPanelVectors]);
-    }
-    for (int c = 0; c < kWide; ++c) panel[c] = Product::unit(sizes[c / kStep][c % kStep]);
-  }
-  if constexpr (Product::kPerWord > 1) {
-    const Floats factors[] = {1 / load(panel), 1 / load(panel + kStep)};
-    for (int64_t w = 0; w < layout.words; ++w) {
-      DNC_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const float* first = values + layout.first_of(w) * kWide + v * kStep;
-        const auto value = [&](int i) { return load(first + i * kStep * kWide); };
-        store(panel + (layout.kHead + w) * kWide + v * kStep, word_of<Product>(value, factors[v]));
-      }
-    }
-  }
-  write_offsets<Product>(layout.words, panel);
-}
-
 // Narrow filters are transformed twice, for their units and for their values: that costs less than
 // holding 36 points of a panel, which outgrow L2.
 template <class Product, class Scheme>

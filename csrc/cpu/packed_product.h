@@ -65,12 +65,14 @@ struct Lookahead {
 constexpr int kTileWidth = kMostPanels * kWide;
 constexpr int64_t kChunk = kWide < 32 ? 256 : 128;  // words of a panel that the rows pass at a time
 
-// out (rows, kTileWidth) = the rows at a point, times the panels of at most so many `channels`.
-// An odd number of rows takes one more.
+// out (rows, kTileWidth) = the rows at a point, times the panels of at most so many `channels`,
+// plus any `bias` (kTileWidth) and any `start`, which is laid out as `out` and may be it.
 template <class Product>
 __attribute__((noinline)) void multiply_panels(const Operands<Product>& operands, int point,
                                                int rows, const float* panels, int channels,
-                                               float* out, int64_t out_step, Lookahead& lookahead) {
+                                               float* out, int64_t out_step, Lookahead& lookahead,
+                                               const float* bias = nullptr,
+                                               const float* start = nullptr) {
   constexpr int kHead = Layout<Product>::kHead;
   const int64_t words = operands.words, points = operands.points;
   const int64_t panel_step = (kHead + words) * kWide;
@@ -102,14 +104,18 @@ __attribute__((noinline)) void multiply_panels(const Operands<Product>& operands
             }
             const float* const units = operands.units + top * points + point;
             float* to = out + top * out_step;
+            const float* const base = w ? to : start ? start + top * out_step : nullptr;
+            const float* const shift = w ? nullptr : bias;
             DNC_UNROLL for (int r = 0; r < Tile::kCount; ++r, to += out_step) {
+              if (r == Tile::kCount - 1 && top + r >= rows) break;  // tiles have even heights
               const float unit = Product::kScaled ? units[r * points] : 1;
               DNC_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
                 Floats sum = tile.sum(r, v);
                 const float* const head = panels + tile.place(v, panel_step);
                 if (kLifted<Product> && !w) sum += load(head + kWide);
                 if constexpr (Product::kScaled) sum = sum * load(head) * unit;
-                store(to + v * kStep, w ? sum + load(to + v * kStep) : sum);
+                if (shift) sum += load(shift + v * kStep);
+                store(to + v * kStep, base ? sum + load(base + r * out_step + v * kStep) : sum);
               }
             }
           });

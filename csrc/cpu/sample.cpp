@@ -2,6 +2,8 @@
 //
 // Σ dYᵢ ⊗ Xᵢ = (Σ dYᵢ) ⊗ X̄ + Σ dYᵢ ⊗ (Xᵢ − X̄). The first term is exact, as one image. Of the
 // second, image i is taken with a chance in proportion to |dYᵢ|·|Xᵢ − X̄|, and divided by it.
+#include "sample.h"
+
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -66,30 +68,6 @@ struct Batch {
   }
 };
 
-struct Choice {
-  int64_t image = 0;
-  float factor = 0;
-};
-
-// Systematic sampling. Images that weigh more than a place's share are sure to be taken.
-std::vector<Choice> choose(std::vector<double> weights, size_t count) {
-  std::vector<Choice> taken;
-  double share = 0;
-  while (taken.size() < count) {
-    share = std::accumulate(weights.begin(), weights.end(), 0.) / (count - taken.size());
-    const auto heaviest = std::max_element(weights.begin(), weights.end());
-    if (!(*heaviest >= share && share > 0)) break;
-    taken.push_back({heaviest - weights.begin(), 1});
-    *heaviest = 0;
-  }
-  double due = share / 2;  // the batch's order is random, so this need not be
-  for (int64_t i = 0; i < std::ssize(weights) && taken.size() < count; ++i) {
-    if ((due -= weights[i]) < 0) taken.push_back({i, float(share / weights[i])}), due += share;
-  }
-  taken.resize(count);
-  return taken;
-}
-
 DNC_KERNEL(sample_images) {
   const Batch x(args.tensor("x"), args.tensor("x_sample"));
   const Batch grad(args.tensor("grad"), args.tensor("grad_sample"));
@@ -99,13 +77,33 @@ DNC_KERNEL(sample_images) {
   const std::vector<Choice> taken = choose(weights, args.tensor("x_sample").size(0) - 1);
   parallel_for(taken.size(), args.threads, [&](int64_t place, int) {
     const Choice choice = taken[place];
-    const float *from = x.data + choice.image * x.values, *mean = x.total;
+    const float *from = x.data + choice.index * x.values, *mean = x.total;
     std::transform(from, from + x.values, mean, x.sample + place * x.values, std::minus{});
-    from = grad.data + choice.image * grad.values;
+    from = grad.data + choice.index * grad.values;
     std::transform(from, from + grad.values, grad.sample + place * grad.values,
                    [=](float value) { return value * choice.factor; });
   });
 }
 
 }  // namespace
+
+// Systematic sampling. Those that weigh more than a place's share are sure to be taken.
+std::vector<Choice> choose(std::vector<double> weights, size_t count) {
+  std::vector<Choice> taken;
+  double share = 0;
+  for (size_t before = count; taken.size() < count && taken.size() != before;) {
+    before = taken.size();
+    share = std::accumulate(weights.begin(), weights.end(), 0.) / (count - before);
+    for (int64_t i = 0; share > 0 && i < std::ssize(weights) && taken.size() < count; ++i) {
+      if (weights[i] >= share) taken.push_back({i, 1}), weights[i] = 0;
+    }
+  }
+  double due = share / 2;  // the batch's order is random, so this need not be
+  for (int64_t i = 0; i < std::ssize(weights) && taken.size() < count; ++i) {
+    if ((due -= weights[i]) < 0) taken.push_back({i, float(share / weights[i])}), due += share;
+  }
+  taken.resize(count);
+  return taken;
+}
+
 }  // namespace dnc::cpu

@@ -79,6 +79,22 @@ DNC_INLINE void store(T* to, Vec<T> value, int64_t count) {
   if (count > 0) std::memcpy(to, lanes, count * sizeof(T));
 }
 
+// Each lane's larger value, or `bound`'s where one is NaN. GCC would compare and blend.
+DNC_INLINE Vec<float> larger(Vec<float> value, Vec<float> bound) {
+#if defined(DNC_AVX512) || defined(DNC_AVX2)
+  asm("vmaxps %2, %1, %0" : "=v"(value) : "v"(value), "vm"(bound));
+  return value;
+#else
+  return value > bound ? value : bound;
+#endif
+}
+
+DNC_INLINE Vec<float> at_least(Vec<float> value, float bound) {
+  return larger(value, broadcast(bound));
+}
+
+DNC_INLINE Vec<float> at_most(Vec<float> value, float bound) { return -at_least(-value, -bound); }
+
 // A store that passes the caches by, and so need not read the line first. `to` is aligned.
 DNC_INLINE void stream(float* to, Vec<float> value) {
 #if defined(DNC_AVX512) || defined(DNC_AVX2)

@@ -7,12 +7,12 @@
 namespace dnc::cpu {
 
 template <int kRowCount, int kColumnCount>
-struct Matrix {
+struct Transform {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
   float at[kRows][kColumns];
 
-  constexpr Matrix<kColumns, kRows> transposed() const {
-    Matrix<kColumns, kRows> result{};
+  constexpr Transform<kColumns, kRows> transposed() const {
+    Transform<kColumns, kRows> result{};
     for (int i = 0; i < kRows; ++i) {
       for (int j = 0; j < kColumns; ++j) result.at[j][i] = at[i][j];
     }
@@ -27,19 +27,19 @@ struct FourOutputs {
   static constexpr int kHalo = 1;
   static constexpr float a = 2. / 3, b = 3. / 2, a2 = 4. / 9, b2 = 9. / 4, s = 97. / 36;
   static constexpr float a3 = 8. / 27, b3 = 27. / 8, u = -81. / 130, v = 8. / 65;
-  static constexpr Matrix<6, 6> kInput{{{1,  0,  -s,  0, 1, 0},
+  static constexpr Transform<6, 6> kInput{{{1,  0,  -s,  0, 1, 0},
                                         {0, -b, -b2,  a, 1, 0},
                                         {0,  b, -b2, -a, 1, 0},
                                         {0, -a, -a2,  b, 1, 0},
                                         {0,  a, -a2, -b, 1, 0},
                                         {0,  1,   0, -s, 0, 1}}};
-  static constexpr Matrix<6, 3> kFilter{{{1,      0,      0},
+  static constexpr Transform<6, 3> kFilter{{{1,      0,      0},
                                          {u,  u * a, u * a2},
                                          {u, -u * a, u * a2},
                                          {v,  v * b, v * b2},
                                          {v, -v * b, v * b2},
                                          {0,      0,      1}}};
-  static constexpr Matrix<4, 6> kOutput{{{1,  1,   1,  1,   1, 0},
+  static constexpr Transform<4, 6> kOutput{{{1,  1,   1,  1,   1, 0},
                                          {0,  a,  -a,  b,  -b, 0},
                                          {0, a2,  a2, b2,  b2, 0},
                                          {0, a3, -a3, b3, -b3, 1}}};
@@ -49,17 +49,17 @@ struct FourOutputs {
 // A whole 2×2 map, whose halo is all padding, by Karatsuba's trick: 9 products for 36.
 struct WholePair {
   static constexpr int kHalo = 0;
-  static constexpr Matrix<3, 2> kInput{{{1, 1}, {0, 1}, {1, 0}}};
-  static constexpr Matrix<3, 3> kFilter{{{0, 1, 0}, {0, -1, 1}, {1, -1, 0}}};
-  static constexpr Matrix<2, 3> kOutput{{{1, 1, 0}, {1, 0, 1}}};
+  static constexpr Transform<3, 2> kInput{{{1, 1}, {0, 1}, {1, 0}}};
+  static constexpr Transform<3, 3> kFilter{{{0, 1, 0}, {0, -1, 1}, {1, -1, 0}}};
+  static constexpr Transform<2, 3> kOutput{{{1, 1, 0}, {1, 0, 1}}};
 };
 
 // A 1×1 map meets only the centre tap.
 struct WholePixel {
   static constexpr int kHalo = 0;
-  static constexpr Matrix<1, 1> kInput{{{1}}};
-  static constexpr Matrix<1, 3> kFilter{{{0, 1, 0}}};
-  static constexpr Matrix<1, 1> kOutput{{{1}}};
+  static constexpr Transform<1, 1> kInput{{{1}}};
+  static constexpr Transform<1, 3> kFilter{{{0, 1, 0}}};
+  static constexpr Transform<1, 1> kOutput{{{1}}};
 };
 
 // out = kMatrix·in. Unrolled, the zeros and ones cost nothing. FourOutputs' points come in opposite

@@ -12,9 +12,11 @@ from torch import fx, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.atom_linear import AtomLinear, AtomPointwise
-from dnc_ext.layers.replacing import is_timms
+from dnc_ext.layers.blocks import Block
+from dnc_ext.layers.recognising import recognised
+from dnc_ext.layers.replacing import is_timms, is_watched
 from dnc_ext.layers.steps import Packing, run_norm, run_packed, run_stem
-from dnc_ext.layers.tracing import is_frozen_norm, is_packable, is_watched
+from dnc_ext.layers.tracing import is_frozen_norm, is_packable
 from dnc_ext.layers.updated import UpdatedLayer
 from dnc_ext.ops.norm import Window
 
@@ -38,12 +40,20 @@ class Chains:
                 node.replace_all_uses_with(node.all_input_nodes[0])
                 graph.erase_node(node)
         for node in graph.nodes:  # which skips the nodes that a chain has erased
-            if packs and is_packable(self._module(node)) and len(node.args) == 1:
+            module = self._module(node)
+            if packs and module is not None and node.args and (block := recognised(module)):
+                self._take_over(node, block)
+            elif packs and is_packable(module) and len(node.args) == 1:
                 self._join_layer(node)
             elif self._is_norm(node):
                 self._join_norm(node)
         for output in self.outputs:
             self._fork(output)
+
+    def _take_over(self, node: fx.Node, block: Block) -> None:
+        step = partial(block.run, self.packing)
+        node.op, node.target = "call_function", update_wrapper(step, step.func)
+        self.packed += block.layers
 
     def _join_layer(self, layer: fx.Node) -> None:
         """layer → norm [→ add] [→ ReLU], or layer [→ ReLU or GELU]."""

@@ -15,8 +15,11 @@ from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.chains import Chains
 from dnc_ext.layers.comparing import difference, rehearse, sample_of
 from dnc_ext.layers.program import Program
+from dnc_ext.layers.recognising import recognised
+from dnc_ext.layers.replacing import is_watched
+from dnc_ext.layers.shadow import Shadow
 from dnc_ext.layers.steps import Packing
-from dnc_ext.layers.tracing import UntraceableError, is_watched, trace
+from dnc_ext.layers.tracing import UntraceableError, trace
 from dnc_ext.ops.precision import packs_products, resolve_precision
 from dnc_ext.settings import PRECISION
 
@@ -56,7 +59,7 @@ class FastPath(nn.Module):
         self.model, self.training = model, model.training
         self._asked, self._packing = precision, Packing(estimate, fixed)
         self._state: list[tuple[Any, ...]] = []
-        self._program: Program | None = None
+        self._program: Program | Shadow | None = None
         self._coverage, self._precision = Coverage(0), "float32"
         self._autocast = self._dtype = torch.float32
         self._ran: dict[nn.Module, str] = {}
@@ -111,7 +114,7 @@ class FastPath(nn.Module):
             self._contiguous = fails and bool(rehearse(self.model, self.model, sample.contiguous()))
         return self.model(x.contiguous() if self._contiguous else x)
 
-    def _compare(self, program: Program, x: Tensor) -> None:
+    def _compare(self, program: Program | Shadow, x: Tensor) -> None:
         """Gives up the integers, or the graph, if they do not give what the model gives."""
         sample, packing = sample_of(x, self.model, self._state[0][1]), self._packing
         true = rehearse(self.model, self.model, sample)
@@ -156,8 +159,8 @@ class FastPath(nn.Module):
             return
         precision = resolve_precision(self._asked, first.device)
         packs = first.dtype == torch.float32 and packs_products(precision, first.device)
-        if not (packs and self._trace(packs=True)):  # a shallower graph may yet be traceable
-            self._trace(packs=False)
+        if not (packs and (self._trace(packs=True) or self._shadow())):
+            self._trace(packs=False)  # a shallower graph may yet be traceable
         self._state, self._compared = state, set()
         self._settle(precision)
 
@@ -170,6 +173,14 @@ class FastPath(nn.Module):
             self._precision = precision if precision in DTYPES else "float32"
             self._packing.precision, self._autocast = "float32", DTYPES[self._precision]
         self._dtype = torch.float32 if self._state[0][0].type == "cpu" else self._autocast
+
+    def _shadow(self) -> bool:
+        """A model that has no graph may yet have blocks that we know."""
+        if blocks := list(filter(None, map(recognised, self.model.modules()))):
+            forwards = {block.module: partial(block.run, self._packing) for block in blocks}
+            self._program = Shadow(self.model, forwards)
+            self._coverage = Coverage(0, self._coverage.refusal, sum(b.layers for b in blocks))
+        return bool(blocks)
 
     def _trace(self, packs: bool) -> bool:
         self._program = None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from dnc_ext.ops.private_torch import has_hooks
+from dnc_ext.ops.private_torch import has_global_hooks, has_hooks
 
 
 def hidden_behaviour(layer: nn.Module, base: type[nn.Module]) -> str | None:
@@ -24,9 +24,26 @@ def hidden_behaviour(layer: nn.Module, base: type[nn.Module]) -> str | None:
     return None
 
 
-def is_timms(module: object, name: str) -> bool:
-    """Whether it is of timm's class `name`. A model of the user's own need not import timm."""
-    return type(module).__name__ == name and type(module).__module__.startswith("timm.")
+def is_watched(module: nn.Module) -> bool:
+    """Whether hooks or a patched `forward` need this very module to be called.
+
+    The fast path runs a convolution's or a LayerNorm's forward pre-hooks itself, unless they take
+    keywords. That is how a read-out sees the inner layers.
+    """
+    ours = (
+        type(module) is nn.Conv2d or type(module).__name__ == "AtomConv2d" or is_layer_norm(module)
+    )
+    hooked = has_hooks(module, plain_pre_hooks=not ours)
+    return hooked or "forward" in vars(module) or has_global_hooks()
+
+
+def is_layer_norm(module: nn.Module) -> bool:
+    return type(module) is nn.LayerNorm or is_timms(module, "LayerNorm", "LayerNorm2d")
+
+
+def is_timms(module: object, *names: str) -> bool:
+    """Whether it is of such a class of timm's. A model of the user's own need not import timm."""
+    return type(module).__name__ in names and type(module).__module__.startswith("timm.")
 
 
 def copy_as_parameter(values: Tensor, like: Tensor, trains: bool) -> nn.Parameter:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.atom_linear import AtomLinear
+from dnc_ext.ops import native
 from dnc_ext.ops.conv.kernel import Plan
 from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
+from dnc_ext.ops.packed.form import PRODUCTS
 from dnc_ext.ops.precision import multiplies_bytes
 from dnc_ext.ops.private_torch import pre_hooks, under_torch_func
 from dnc_ext.ops.stem import can_pool_stem, pooled_stem
@@ -32,6 +34,12 @@ class Packing:
     caches: dict[nn.Module, FilterCache] = field(default_factory=dict)
     ran: dict[nn.Module, str] = field(default_factory=dict)  # each layer's kernel in this call
     composed: dict[nn.Module, Tensor] = field(default_factory=dict)  # if the weights are fixed
+
+    def cache(self, module: nn.Module) -> FilterCache:
+        return self.caches.setdefault(module, FilterCache(self.fixed))
+
+    def product(self, module: nn.Module | None = None) -> int:
+        return PRODUCTS.index(self.precision)
 
     def weight(self, module: Any) -> Tensor:
         """An `AtomLinear` composes its weight at each read, which fixed weights need only once."""
@@ -56,7 +64,7 @@ def run_norm(
 
 
 def run_stem(packing: Packing, conv: Any, norm: Any, x: Tensor, relu: bool, pool: Window) -> Twins:
-    x = _after_pre_hooks(conv, x)
+    x = after_pre_hooks(conv, x)
     if not can_pool_stem(x, conv.weight, norm.weight, conv.padding, pool):
         return run_norm(norm, conv.forward(x), None, relu, pool)
     packing.ran[conv] = "pooled_stem"
@@ -69,7 +77,7 @@ def run_packed(
     packing: Packing, module: Any, norm: Any, x: Tensor, residual: Any, activation: str | None
 ) -> Twins:
     """activation(norm(module(x)) + residual), for a module that `is_packable`."""
-    x = _after_pre_hooks(module, x)
+    x = after_pre_hooks(module, x)
     if (twins := _packed(packing, module, x, norm, residual, activation)) is not None:
         return twins
     y = module.forward(x)
@@ -84,7 +92,6 @@ def _packed(
 ) -> Twins | None:
     """None where torch must do it, if only to raise its own error."""
     linear, divided = type(module) in (nn.Linear, AtomLinear), type(module) is AtomConv2d
-    cache = packing.caches.setdefault(module, FilterCache(packing.fixed))
     weight, atoms = (
         (module.coefficients, module.atoms) if divided else (packing.weight(module), None)
     )
@@ -92,12 +99,10 @@ def _packed(
     bias, (channels, sources, *_) = module.bias, weight.shape
     vectors = [v for v in (bias, *(norm or ())[:4]) if v is not None]
     if not (
-        all(_is_plain(t) for t in (x, weight, atoms, residual, *vectors) if t is not None)
+        can_pack(x, weight, atoms, residual, *vectors)
         and all(v.shape == (channels,) and v.is_contiguous() for v in vectors)
         and (x.shape[-1:] if linear else x.shape[1:-2]) == (sources,)
         and not (divided and (module.algorithm != "auto" or _trains(weight)))
-        and not torch.is_autocast_enabled("cpu")
-        and not under_torch_func()
     ):
         return None
     maps = x.reshape(1, -1, 1, sources).permute(0, 3, 1, 2) if linear else x
@@ -110,7 +115,7 @@ def _packed(
         sample = packing.sample(len(x)) * images * shape[2] * shape[3] // len(x)  # pixels
     else:
         sample = packing.sample(images) if divided else 0
-    layer = Layer(form, cache, activation, sample, packing.coarse)
+    layer = Layer(form, packing.cache(module), activation, sample, packing.coarse)
     y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = form.kernel
     if divided:
@@ -120,7 +125,16 @@ def _packed(
     return y, twin
 
 
-def _after_pre_hooks(module: nn.Module, x: Tensor) -> Tensor:
+def can_pack(*tensors: Tensor | None) -> bool:
+    """Whether our CPU kernels can take these, here and now."""
+    return (
+        all(native.is_plain(tensor) for tensor in tensors if tensor is not None)
+        and not torch.is_autocast_enabled("cpu")
+        and not under_torch_func()
+    )
+
+
+def after_pre_hooks(module: nn.Module, x: Tensor) -> Tensor:
     for hook in pre_hooks(module):
         if (result := hook(module, (x,))) is not None:
             (x,) = result if isinstance(result, tuple) else (result,)
@@ -129,16 +143,6 @@ def _after_pre_hooks(module: nn.Module, x: Tensor) -> Tensor:
 
 def _options(conv: Any) -> tuple[int, ...]:
     return *conv.kernel_size, *conv.stride, *conv.padding, *conv.dilation
-
-
-def _is_plain(tensor: Any) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype == torch.float32
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and tensor.numel() > 0
-    )
 
 
 def _trains(weight: Tensor) -> bool:

@@ -13,24 +13,15 @@ from torch import fx, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.atom_linear import AtomLinear, AtomPointwise
-from dnc_ext.layers.replacing import is_timms
+from dnc_ext.layers.recognising import recognised
+from dnc_ext.layers.replacing import is_timms, is_watched
 from dnc_ext.layers.updated import UpdatedLayer
-from dnc_ext.ops.private_torch import has_global_hooks, has_hooks
 
 LEAST_CHANNELS = 8  # fewer do not fill a vector
 
 
 class UntraceableError(Exception):
     """Says why a graph could not stand in for the model."""
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether hooks or a patched `forward` need this very module to be called.
-
-    A step runs a convolution's forward pre-hooks itself, unless they take keywords.
-    """
-    hooked = has_hooks(module, plain_pre_hooks=type(module) not in (nn.Conv2d, AtomConv2d))
-    return hooked or "forward" in vars(module) or has_global_hooks()
 
 
 def is_packable(module: Any) -> bool:
@@ -59,7 +50,7 @@ def trace(model: nn.Module, packing: bool) -> tuple[nn.Module, fx.Graph]:
     """The holder of the model against which names resolve, and a graph of `model(x)`.
 
     A node that calls a frozen norm stands for its normalisation alone, without timm's activation.
-    With `packing`, the graph also reaches each packable layer.
+    With `packing`, the graph also reaches each packable layer and each block that we know.
     """
     holder = nn.Sequential(model)  # fx stores constants on the root, which must not be the user's
     attributes = {module: dict(vars(module)) for module in model.modules()}
@@ -174,6 +165,8 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if self.packing and recognised(m):
+            return True
         inside = (module for module in m.modules() if module is not m)
         ours = (is_frozen_norm(x) or (self.packing and is_packable(x)) for x in inside)
         return is_watched(m) or isinstance(m, UpdatedLayer) or not any(ours)

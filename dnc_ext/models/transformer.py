@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnc_ext.models.backbone import Backbone
+from dnc_ext.ops.tokens import token_statistics
 
 LARGEST_WORKING_SIZE = 224  # DINOv2 is published at 518, which takes seven times as long
 
@@ -52,11 +53,8 @@ class Transformer(Backbone):
 
     def statistics(self, seen: Tensor) -> list[Tensor]:
         """The class token, and the patches' mean and standard deviation."""
-        tokens = _normalised(seen)
-        patches = tokens[:, self.prefix_tokens :]
-        mean = patches.mean(1)
-        deviation = (patches.square().mean(1) - mean.square()).clamp_min(0).sqrt()
-        return [*[tokens[:, 0].clone()][: self.prefix_tokens], mean, deviation]
+        first, *patches = token_statistics(seen, self.prefix_tokens)
+        return [first, *patches] if self.prefix_tokens else patches
 
     def as_map(self, seen: Tensor) -> Tensor:
         return _on_grid(_normalised(seen), self.prefix_tokens)

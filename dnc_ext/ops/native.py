@@ -98,6 +98,18 @@ def available(device: torch.device) -> bool:
     return True
 
 
+def is_plain(tensor: object) -> bool:
+    """Whether it is an ordinary float32 tensor on the CPU, and not empty."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and isinstance(tensor, Tensor)
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0
+    )
+
+
 def launch(kernel: str, **arguments: Argument) -> None:
     """Runs DNC_KERNEL(kernel) on its tensors' device, with torch's threads or current stream.
 

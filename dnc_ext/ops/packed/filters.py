@@ -1,5 +1,7 @@
 """Keeps a layer's packed filters for as long as its weights hold the same bits."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from dnc_ext.ops.packed.form import Form
@@ -13,28 +15,32 @@ class FilterCache:
 
     def __init__(self, fixed: bool = False) -> None:
         self._fixed = fixed
-        self._known: tuple[Tensor, Tensor | None, Key] | None = None
-        self._kept: dict[bool, tuple[Form, Key, Tensor]] = {}
+        self._known: tuple[tuple[Tensor | None, ...], Key] | None = None
+        self._kept: dict[bool, tuple[Key, Tensor]] = {}
 
-    def key(self, weight: Tensor, atoms: Tensor | None) -> Key:
+    def key(self, *factors: Tensor | None) -> Key:
         """By content: a write through `.data` or by a fused optimiser leaves no other sign."""
-        if self._known and self._known[0] is weight and self._known[1] is atoms:
-            return self._known[2]
-        factors = (weight,) if atoms is None else (weight, atoms)
-        key = tuple((f.shape, f.stride(), int(fingerprint(f.detach()))) for f in factors)
-        self._known = (weight, atoms, key) if self._fixed else None
+        if self._known and list(map(id, self._known[0])) == list(map(id, factors)):
+            return self._known[1]
+        given = (factor.detach() for factor in factors if factor is not None)
+        key = tuple((factor.shape, factor.stride(), int(fingerprint(factor))) for factor in given)
+        self._known = (factors, key) if self._fixed else None
         return key
+
+    def kept(self, backward: bool, key: Key, pack: Callable[[], Tensor]) -> Tensor:
+        """The filters that were packed under this key, or else fresh ones."""
+        if self._kept.get(backward, [None])[0] != key:
+            self._kept.pop(backward, None)  # before its successor takes memory
+            self._kept[backward] = key, pack()
+        return self._kept[backward][1]
 
     def get(
         self, weight: Tensor, atoms: Tensor | None, form: Form, backward: bool, key: Key | None
     ) -> Tensor | None:
         """`key` is that of the forward pass. Without one the weights train, and none are kept."""
-        kept = self._kept.pop(backward, None)
         if key is None:
+            self._kept.pop(backward, None)
             return None
-        if kept is None or kept[:2] != (form, key):
-            del kept  # before its successor takes memory
-            filters = pack_filters(weight, atoms, form, backward)
-            kept = form, self.key(weight, atoms) if backward else key, filters
-        self._kept[backward] = kept
-        return kept[2]
+        if backward and self._kept.get(backward, [None])[0] != (form, key):
+            key = self.key(weight, atoms)  # they may have changed since
+        return self.kept(backward, (form, key), lambda: pack_filters(weight, atoms, form, backward))

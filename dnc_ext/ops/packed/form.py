@@ -13,6 +13,11 @@ POINTS = {1: 1, 2: 9, 4: 36}  # the products for a tile of each side
 LINE, WIDEST_PANEL = 16, 32
 
 
+def panel_rows(depth: int, product: int) -> int:
+    """The words of a packed column: its head, and its values in whole cache lines."""
+    return 1 + (product == INT8) + LINE * math.ceil(depth / (LINE * PER_WORD[product]))
+
+
 class Form(NamedTuple):
     kernel_h: int
     kernel_w: int
@@ -53,8 +58,7 @@ class Form(NamedTuple):
         """In 32-bit words."""
         sources, targets = (out_channels, in_channels) if backward else (in_channels, out_channels)
         taps = [1] * POINTS[self.tile] if self.tile else self._taps_by_phase(backward)
-        in_line, head = LINE * PER_WORD[self.product], 1 + (self.product == INT8)
-        rows = sum(head + LINE * math.ceil(count * sources / in_line) for count in taps)
+        rows = sum(panel_rows(count * sources, self.product) for count in taps)
         return rows * WIDEST_PANEL * math.ceil(targets / WIDEST_PANEL)
 
     def _taps_by_phase(self, backward: bool) -> list[int]:
