@@ -1,4 +1,4 @@
-"""Knows the blocks of timm and transformers that `blocks.py` can run, by their classes and parts."""
+"""Knows the blocks of timm and transformers that `blocks.py` can run, by their parts."""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
 """A transformer's kernels against torch's operations in float64."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def linear(inputs, outputs, precision):
 
 def chain_of(precision, channels, normed=True, **options):
     norm = LayerNorm(*(torch.randn(channels[0], requires_grad=True) for _ in "wb"), 1e-3)
-    layers = [linear(c, n, precision) for c, n in zip(channels, channels[1:], strict=False)]
+    layers = [linear(c, n, precision) for c, n in pairwise(channels)]
     return Chain(norm if normed else None, *layers, **options)
 
 
