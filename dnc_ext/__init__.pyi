@@ -7,6 +7,7 @@ from .adapt import prepare as prepare
 from .adapt import save_adapter as save_adapter
 from .data import load_images as load_images
 from .fewshot import evaluate as evaluate
+from .inference import Classifier as Classifier
 from .inference import check as check
 from .inference import embed as embed
 from .inference import predict as predict

@@ -37,6 +37,17 @@ def save_adapter(model: nn.Module, path: StrPath) -> None:
     archive.write(path, adapter_of(model).as_part())
 
 
+def adapter_or_source(model: nn.Module) -> Adapter:
+    """Of a model that was never prepared, an adapter that changes no weight, but names them."""
+    if origin_of(model := unwrapped(model)):
+        return adapter_of(model)
+    info = AdapterInfo(stored_name_of(model), None, models.input_spec_of(model))
+    state = named_tensors(model).items()
+    buffers = {name: tensor for name, tensor in state if not isinstance(tensor, nn.Parameter)}
+    read_out = models.read_out_of(model)
+    return Adapter(info, source_fingerprint(model), {}, [], buffers, {}, read_out=read_out)
+
+
 def adapter_of(model: nn.Module) -> Adapter:
     origin = _origin_to_save(model := unwrapped(model))
     state = named_tensors(model)

@@ -16,7 +16,7 @@ MAX_MATRIX, MAX_LINES, MAX_FILES = 12, 10, 5  # --out and --json have more
 
 def check_text(check: Mapping[str, Any]) -> str:
     parts = [_wrapped(check["verdict"]), _rates(check)]
-    if len(check["classes"]) <= MAX_MATRIX:
+    if "confusion" in check and len(check["classes"]) <= MAX_MATRIX:
         parts.append(_matrix(check))
     if suspects := check["suspects"]:
         lines = ["{file}: {label}, but looks like {guess}".format(**each) for each in suspects]
@@ -25,8 +25,16 @@ def check_text(check: Mapping[str, Any]) -> str:
         sets = (d["labeled"] + [f"{name} (test)" for name in d["test"]] for d in duplicates)
         lines = [listed(files, MAX_FILES) for files in sets]
         parts.append(_section("Copies and near copies:", lines))
-    parts.append("\n".join(["Next:", *(_wrapped(step, "- ") for step in check["advice"])]))
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, _next(check)]) + "\n"
+
+
+def verdict_text(check: Mapping[str, Any]) -> str:
+    """Without the tables."""
+    return f"{_wrapped(check['verdict'])}\n\n{_next(check)}\n"
+
+
+def _next(check: Mapping[str, Any]) -> str:
+    return "\n".join(["Next:", *(_wrapped(step, "- ") for step in check["advice"])])
 
 
 def _section(title: str, lines: list[str]) -> str:
@@ -37,13 +45,19 @@ def _section(title: str, lines: list[str]) -> str:
 
 def _rates(check: Mapping[str, Any]) -> str:
     how = "Cross-validated" if check["cross_validated"] else "Tested"
-    table = _table("Class", "Labels", "Tested", "Precision, %", "Recall, %")
+    rates = {"precision": "Precision, %", "recall": "Recall, %"}
+    if mean := check.get("mean_average_precision"):
+        rates["average_precision"] = "Avg. precision"
+    table = _table("Label" if mean else "Class", "Labels", "Tested", *rates.values())
     for each in check["classes"]:
         counts = (f"{each[key]:,}" for key in ("labels", "tested"))
-        table.add_row(plain(each["name"]), *counts, _rate(each["precision"]), _rate(each["recall"]))
+        table.add_row(plain(each["name"]), *counts, *(_rate(each[key]) for key in rates))
     table.add_section()
-    table.add_row("Average class", "", "", "", _rate(check["balanced_accuracy"]))
-    table.add_row("All images", "", f"{check['tested']:,}", "", _rate(check["accuracy"]))
+    if mean:
+        table.add_row("Average label", "", "", "", "", _rate(mean))
+    else:
+        table.add_row("Average class", "", "", "", _rate(check["balanced_accuracy"]))
+        table.add_row("All images", "", f"{check['tested']:,}", "", _rate(check["accuracy"]))
     return f"{how}, with 95% intervals:\n{rendered(table).rstrip()}"
 
 

@@ -1,8 +1,29 @@
 """The commands that lead from a folder of images to a classifier."""
 
-from dnc_ext.cli.checked import check_text
+from dnc_ext.cli.checked import check_text, verdict_text
 from dnc_ext.cli.printing import Show, verification_table
-from dnc_ext.settings.everyday import Adapt, Check, Embed, Export, Finetune, Map, Predict, Suggest
+from dnc_ext.settings.everyday import (
+    Adapt,
+    Check,
+    Embed,
+    Export,
+    Finetune,
+    Fit,
+    Map,
+    Predict,
+    Suggest,
+)
+
+
+def fit(job: Fit, show: Show) -> None:
+    """Make one classifier file from images and their labels. Without an adapter, it adapts first.
+
+    Example: dnc fit photos --labels labels.csv --out leaves.safetensors
+    """
+    from dnc_ext.commands.fit import execute
+
+    result = execute(job)
+    show(result, verdict_text(result["check"]) if result["check"] else "")
 
 
 def adapt(job: Adapt, show: Show) -> None:
@@ -57,9 +78,10 @@ def finetune(job: Finetune, show: Show) -> None:
     from dnc_ext.commands.finetune import execute
 
     if result := execute(job):
+        measure = "Mean average precision" if job.tables.multi_label else "Balanced accuracy"
         show(
             result,
-            f"Balanced accuracy on {len(result['held_out']):,} held-out images: "
+            f"{measure} on {len(result['held_out']):,} held-out images: "
             f"{result['before']:.1f}% before, {result['after']:.1f}% after. "
             f"The adapter has the {'new' if result['kept'] else 'earlier'} weights.\n",
         )
@@ -96,4 +118,4 @@ def export(job: Export, show: Show) -> None:
     show(result, verification_table(result["verified"]) if result["verified"] else "")
 
 
-COMMANDS = [adapt, suggest, check, predict, finetune, map_, embed, export]
+COMMANDS = [fit, adapt, suggest, check, predict, finetune, map_, embed, export]

@@ -61,11 +61,17 @@ def execute(job: Adapt) -> dict[str, Any] | None:
 
 
 def adapted_model(
-    images: ImageSet, network: Network, *, skip_bad: bool = False, progress: Progress = True
+    images: ImageSet,
+    network: Network,
+    *,
+    preset: str | None = None,
+    skip_bad: bool = False,
+    progress: Progress = True,
 ) -> nn.Module:
     """What `dnc adapt` makes of the images with these flags alone, for a command that got no
     adapter. The model is on its device."""
     flags = {name: value for name, value in network.flat().items() if name != "adapter"}
+    flags["preset"] = preset
     job = Adapt.of(data=Path(), out=Path("unused.safetensors"), skip_bad=skip_bad, **flags)
     job = with_preset(job, images, device := choose_device(network.device))
     model = models.load_backbone(job.network.name, job.network.weights).to(device)

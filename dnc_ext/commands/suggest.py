@@ -12,6 +12,7 @@ from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.commands.shared.support import load_labeled, reunite
 from dnc_ext.data import load_images
 from dnc_ext.data.labels.cells import table_of
+from dnc_ext.data.labels.label_lists import NO_LABELS
 from dnc_ext.errors import counted, warn
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.suggestion import suggestions
@@ -39,13 +40,15 @@ def execute(job: Suggest) -> dict[str, Any]:
     if job.out and job.as_table:
         from dnc_ext.report import contact_sheet  # slow to import
 
-        sheet = contact_sheet(chosen, job.out.name, labeled[0].classes if labeled else [])
+        classes = labeled[0].classes if labeled else []
+        sheet = contact_sheet(chosen, job.out.name, classes, job.tables.multi_label)
         with outputs.writing():
             write_atomically(job.files[1], sheet.encode())
             # With the titles of the earlier tables, so that the same flags read all of them.
             titles = job.tables.file_column or "file", job.tables.class_column or "class"
             write_atomically(job.out, suggestions_csv(result, titles))
-        log.info(f"Fill in its classes, and {_giving_back_table(job)}")
+        how = f" (as a|b, or {NO_LABELS} for none)" * job.tables.multi_label
+        log.info(f"Fill in its classes{how}, and {_giving_back_table(job)}")
     elif job.out:
         with outputs.writing():
             hand_out(job.out, chosen, as_stored=not job.reading.given())
@@ -68,6 +71,7 @@ def _giving_back_table(job: Suggest) -> str:
         ("--class-column", job.tables.class_column),
     ):
         flags += [flag, title] if title else []
+    flags += ["--multi-label"] * job.tables.multi_label
     return f"give it back with {shlex.join(flags)}"
 
 

@@ -34,6 +34,8 @@ class Reference:
         """The `images`, read in the same way. It warns if their values lie on another scale."""
         read = images.read_by(_like(self.spec, self.rgb, images.reading, self.tile))
         spec = read.input_spec(self.spec)
+        if images.reading.scale:  # the user has said what their values mean
+            return read
         if spec.range and not self.spec.range:
             warn_of_other_depth(spec.range)
         if len(self.levels) and len(new := read.survey.levels(spec, LEVEL_IMAGES)):
@@ -63,7 +65,8 @@ def alike(model: nn.Module | InputSpec, support: ImageSet, *others: ImageSet) ->
 
     def like_first(images: ImageSet) -> ImageSet:
         own = given if images in flagged else images.reading
-        own = replace(own, bands=None) if own.bands == first.reading.bands else own
+        bands = None if own.bands == first.reading.bands else own.bands
+        own = Reading(bands, own.rgb, frames=own.frames)
         if images is first:
             return images.read_by(_like(spec, first.reading.rgb, own, None))
         is_new = images.source is not first.source
@@ -75,8 +78,10 @@ def alike(model: nn.Module | InputSpec, support: ImageSet, *others: ImageSet) ->
 def _like(
     spec: InputSpec, rgb: tuple[int, ...] | None, own: Reading, tile: tuple[int, int] | None
 ) -> Reading:
-    """The reading of `spec`, but with any bands and frames of its `own`."""
+    """The reading of `spec`, but with any bands, range and frames of its `own`."""
     reading = replace(Reading.of(spec, rgb), frames=own.frames or spec.frames, tile=tile)
+    if own.scale:
+        reading = replace(reading, range=own.range, scale=own.scale)
     return replace(reading, bands=own.bands, rgb=own.rgb) if own.bands else reading
 
 

@@ -178,6 +178,11 @@ class ImageSet:
                 advance()
         return self.without(skipped) if skipped else self
 
+    def require_readable(self) -> None:
+        """Tries each image now. One error names all that cannot be read."""
+        if causes := self.source.named_faults(self._indices, self.survey.as_it_is(self.reading)):
+            raise UnreadableImages(causes)
+
     def without(self, skipped: dict[str, str]) -> "ImageSet":
         """Leaves out the images that an `UnreadableImages` names, and warns of them."""
         if not (kept := [i for i in self._indices if self.source.where(i) not in skipped]):

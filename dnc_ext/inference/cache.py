@@ -20,10 +20,7 @@ from torch import Tensor
 
 from dnc_ext.errors import UnreadableImages, first_line, warn
 from dnc_ext.files import StrPath
-from dnc_ext.inference.cache_key import model_digest
 from dnc_ext.inference.feature_rows import require_room
-
-__all__ = ["model_digest", "through_cache"]
 
 MAX_BYTES = 8 * 2**30  # the oldest rows go first
 ROWS = 1024  # read or written in one transaction

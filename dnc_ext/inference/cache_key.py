@@ -31,19 +31,31 @@ DEPTH = 5  # to which an attribute's parts are followed, since they may form a c
 NOT_SETTINGS = {*vars(nn.Module()), ATTRIBUTE, FIRST}  # torch's bookkeeping, and our notes
 
 
-def model_digest(
-    model: nn.Module, spec: InputSpec, precision: str, read_out: ReadOut | None = None
-) -> str:
+def model_digest(model: nn.Module, precision: str, read_out: ReadOut | None) -> str:
     model = unwrapped(model)
     tensors = *model.named_parameters(), *model.named_buffers()
     facts = [
         [(name, _module_facts(module)) for name, module in model.named_modules()],
         [(name, tensor.dtype, digest(tensor)) for name, tensor in tensors],
-        _described([vars(spec), read_out and read_out.tensors()]),
-        (precision, device_of(model).type, targets.cpu_isa(), sources.source_digest()),
-        (_code_digest(), [_version(name) for name in LIBRARIES]),
+        _described(read_out and read_out.tensors()),
     ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return on_this_machine(facts, precision, device_of(model).type)
+
+
+def on_this_machine(*facts: object) -> str:
+    """A digest of plain `facts`, and of the processor and all the code that makes features."""
+    return hashlib.sha256(repr([facts, _installation()]).encode()).hexdigest()[:32]
+
+
+def rows_name(digest: str, spec: InputSpec) -> str:
+    """Under which the cache keeps the features of a model with this `model_digest`."""
+    return on_this_machine(digest, _described(vars(spec)))
+
+
+@cache
+def _installation() -> object:
+    code = _digest_of(sorted(Path(__file__).parents[1].rglob("*.py")))
+    return targets.cpu_isa(), sources.source_digest(), code, [*map(_version, LIBRARIES)]
 
 
 def _module_facts(module: nn.Module) -> object:
@@ -94,11 +106,6 @@ def _described(value: Any, depth: int = DEPTH) -> object:
 def _file_digest(module: str) -> str | None:
     file = getattr(sys.modules.get(module), "__file__", None)
     return _digest_of([Path(file)]) if file and Path(file).is_file() else None
-
-
-@cache
-def _code_digest() -> str:
-    return _digest_of(sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
 def _digest_of(files: list[Path]) -> str:

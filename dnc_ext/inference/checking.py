@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import torch
@@ -14,7 +14,7 @@ from dnc_ext.data.labels.class_names import composed
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
 from dnc_ext.inference import advice, multi_label_check
-from dnc_ext.inference.classifier import support_classes
+from dnc_ext.inference.classifier import Classifier, support_classes
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.examples import Examples
@@ -24,6 +24,7 @@ from dnc_ext.inference.intervals import Answers, ClassRates, Rate, class_rates, 
 from dnc_ext.inference.multi_label_check import MultiLabelCheck
 from dnc_ext.inference.similarity import first_copies_after
 from dnc_ext.inference.trial import Duplicates, Suspect, Trial, trial_of
+from dnc_ext.inference.upgrades import upgrades_for
 from dnc_ext.models import input_spec_of
 from dnc_ext.progress import Progress
 
@@ -115,12 +116,36 @@ def checked(
     progress: Progress = True,
 ) -> Check | MultiLabelCheck:
     """The `other` images are a test, or else unlabeled."""
-    tests = [other] if other and is_test else []
+    examples = Examples.of(support, *[other] if other and is_test else [])
+    return _checked(encoder, examples, support.images.tile, other, is_test, progress)
+
+
+def check_classifier(
+    classifier: Classifier, other: Embedded | None, *, is_test: bool, progress: Progress = True
+) -> Check | MultiLabelCheck:
+    """`checked`, by the labeled features that a classifier keeps."""
+    examples, tile = classifier.examples, classifier.reference.tile
+    if other and is_test:
+        test = Examples.of(other)
+        test = replace(test, labels=test.labels.spelled_as(classifier.classes))
+        examples = examples.joined(test)
+    return _checked(classifier.encoder, examples, tile, other, is_test, progress)
+
+
+def _checked(
+    encoder: Encoder,
+    examples: Examples,
+    tile: tuple[int, int],
+    other: Embedded | None,
+    is_test: bool,
+    progress: Progress,
+) -> Check | MultiLabelCheck:
     return check_features(
-        Examples.of(support, *tests),
-        tests=sum(len(each.images) for each in tests),
+        examples,
+        tests=len(other.images) if other and is_test else 0,
         trained=trained_digests(encoder.model),
         unlabeled=other.features[other.structure > 0] if other and not is_test else None,
+        upgrades=upgrades_for(encoder, tile),
         progress=progress,
     )
 

@@ -1,6 +1,7 @@
 """Encoder: the one way from images to features."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,7 +16,8 @@ from dnc_ext.data import ImageSet
 from dnc_ext.data.decode.remarks import Facts
 from dnc_ext.errors import InputError
 from dnc_ext.files import StrPath
-from dnc_ext.inference.cache import model_digest, through_cache
+from dnc_ext.inference.cache import through_cache
+from dnc_ext.inference.cache_key import model_digest, rows_name
 from dnc_ext.inference.familiarity import structure_of
 from dnc_ext.inference.feature_rows import join_each, join_features, require_finite
 from dnc_ext.layers.fast_path import FastPath
@@ -67,6 +69,9 @@ class Encoder:
         self.network = FastPath(self.model, precision, fixed=True)
         found = models.read_out_of(model) if read_out else None
         self.read_out = found and found.to(self.device)
+        self.digest: Callable[[], str] = functools.cache(
+            lambda: model_digest(self.model, precision, found)
+        )
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size must be positive, not {batch_size}")
         self._batch_size, self._turn = batch_size, threading.RLock()
@@ -76,6 +81,10 @@ class Encoder:
         budget = CPU_BATCH_PIXELS if self.device.type == "cpu" else GPU_BATCH_PIXELS
         pixels = self.spec.size**2 * max(1, self.spec.channels // 16)
         return self._batch_size or max(1, budget // pixels)
+
+    @functools.cached_property
+    def architecture(self) -> str | None:
+        return models.architecture_of(self.model)
 
     def taking(self, spec: InputSpec) -> "Encoder":
         """The same for another input, such as other bands. The two share their packed weights."""
@@ -177,7 +186,7 @@ class Encoder:
                     shown = [facts[name] for name in islice(names, len(batch.features))]
                     yield torch.column_stack([*batch, torch.tensor(shown, dtype=torch.float32)])
 
-        name = model_digest(self.model, self.spec, self.precision, self.read_out)
+        name = rows_name(self.digest(), self.spec)
         files, digests = images.whole_files or [], images.file_digests(progress=progress)
         rows = through_cache(cache, name, files, digests, rows_of)
         features, structure, shown = rows.tensor_split([-len(Facts._fields) - n for n in (1, 0)], 1)

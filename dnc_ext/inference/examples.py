@@ -81,6 +81,7 @@ class Examples:
 
     def corrected(self, newer: "Examples") -> "Examples":
         """`joined`, but an image that both have keeps only its `newer` label."""
+        newer = replace(newer, labels=newer.labels.spelled_as(self.labels.classes))
         both, equals = self.joined(newer), self._equals(newer)
         alike = first_copies_after(self.features[:0], self.features)
         outdated = torch.isin(alike, alike[equals[equals < len(self)]])

@@ -1,7 +1,6 @@
 """How little an image resembles the labeled ones. docs/results.md has the measurements."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -18,19 +17,29 @@ MAX_VALUES = 2**24  # of similarities at a time
 
 
 def structure_of(x: Tensor) -> Tensor:
-    """(N, C, H, W) → (N,): the share of an image's variance that is left on a coarse grid.
+    """(N, C, size, size) → (N,): the share of an image's variance that is left on a coarse grid.
 
     It is 0 for one colour alone, about 0.02 for noise, and 0.1 to 0.9 for most scenes. Features
     cannot stand in for it: a model that was adapted on tiles takes a black frame for calm water.
     """
     x = (x - x[:, :, :1, :1]).float()  # so that one colour is exactly 0
-    coarse = F.adaptive_avg_pool2d(x, min(max(x.shape[-1] // CELLS, CELLS // 2), CELLS))
+    pooling = _pooling(x.shape[-1]).to(x.device)
+    with torch.autocast(x.device.type, enabled=False):
+        coarse = pooling.T @ x @ pooling
     whole = (x - coarse.mean((2, 3), keepdim=True)).square_().mean((1, 2, 3))
     share = coarse.var((2, 3), correction=0).mean(1) / whole
     return torch.where(whole > 0, share.clamp(min=1e-9), 0)
 
 
-@dataclass(frozen=True, eq=False)
+def _pooling(size: int) -> Tensor:
+    """(size, cells): adaptive pooling as a matrix, since ONNX has it only for equal cells."""
+    cells, pixels = min(max(size // CELLS, CELLS // 2), CELLS), torch.arange(size)[:, None]
+    edges = torch.arange(cells + 1) * size
+    inside = ((pixels + 1) * cells > edges[:-1]) & (pixels * cells < edges[1:])
+    return inside / inside.sum(0)
+
+
+@dataclass(eq=False)
 class Familiarity:
     """Scores images from 0 to 1, by the cosine to the nearest class mean and labeled images.
 
@@ -41,6 +50,16 @@ class Familiarity:
     labels: Tensor  # (N,) their classes, from 0 without a gap
     structure: Tensor  # (N,) their `structure_of`
     limit: Tensor  # the distance that scores `LIMIT`
+
+    def __post_init__(self) -> None:
+        """What follows from those is worked out now, so that an export traces none of it."""
+        self._counts = self.labels.bincount()
+        self._sums = torch.zeros(len(self._counts), self.known.shape[1])
+        self._means = F.normalize(self._sums.index_add_(0, self.labels, self.known))
+        self._step = min(ROWS, MAX_VALUES // len(self.known) + 1)
+        margins = (NOISE_MARGIN * self.structure).where(self.structure > 0, NOISE)
+        self._least_structure = min(margins.min().item(), NOISE)
+        self._has_blank = not self.structure.all()
 
     @classmethod
     @torch.autocast("cpu", enabled=False)
@@ -71,20 +90,20 @@ class Familiarity:
             usual.append(unfitted._distances(to_means, to_images, hidden))
         return replace(unfitted, limit=torch.cat(usual).quantile(KEPT).clamp(min=1e-4))
 
-    @torch.autocast("cpu", enabled=False)
     def __call__(self, features: Tensor, structure: Tensor | None = None) -> Tensor:
         """(N,). Given their `structure_of`, blank images and noise get 1."""
         structure = torch.ones(len(features)) if structure is None else structure
-        return torch.cat([*map(self.scores, *(x.split(self._step) for x in (features, structure)))])
+        parts = features.split(self._step), structure.split(self._step)
+        with torch.autocast("cpu", enabled=False):
+            return torch.cat([*map(self.scores, *parts)])
 
     def scores(self, features: Tensor, structure: Tensor) -> Tensor:
         """The same in one piece, as an exported graph computes it."""
         rows = F.normalize(features)
         found = self._distances(rows @ self._means.T, rows @ self.known.T)
-        least, has_blank = self._featureless
-        is_odd = structure < least
-        if has_blank:  # then they are a class like any other
-            is_odd &= structure > 0
+        is_odd = structure < self._least_structure
+        if self._has_blank:  # then they are a class like any other
+            is_odd = is_odd & (structure > 0)
         return (found / (found + self.limit)).masked_fill(is_odd, 1)
 
     def _distances(
@@ -95,26 +114,3 @@ class Familiarity:
         gone = 0 if hidden is None else (hidden & (self.labels == first[:, None])).sum(1)
         only = self._counts[first] - gone < 2  # the second would be of another class
         return (2 - to_means.amax(1) - cosines[:, 0].where(only, cosines.mean(1))).clamp(min=0)
-
-    @cached_property
-    def _counts(self) -> Tensor:
-        return self.labels.bincount()
-
-    @cached_property
-    def _sums(self) -> Tensor:
-        sums = torch.zeros(len(self._counts), self.known.shape[1])
-        return sums.index_add_(0, self.labels, self.known)
-
-    @cached_property
-    def _means(self) -> Tensor:
-        return F.normalize(self._sums)
-
-    @cached_property
-    def _featureless(self) -> tuple[float, bool]:
-        """The structure below which an image is noise, and whether a labeled one is blank."""
-        margins = (NOISE_MARGIN * self.structure).where(self.structure > 0, NOISE)
-        return min(margins.min().item(), NOISE), not self.structure.all()
-
-    @property
-    def _step(self) -> int:
-        return min(ROWS, MAX_VALUES // len(self.known) + 1)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.alike import alike
 from dnc_ext.data.decode.band_options import Numbers, Reading
 from dnc_ext.data.decode.remarks import Remarks
+from dnc_ext.data.scenes.footprint import Footprint
 from dnc_ext.data.scenes.ground import pixel_metres
 from dnc_ext.data.scenes.scene import Axis, Scene, Tiles, open_scene
 from dnc_ext.errors import InputError, warn
@@ -33,7 +34,6 @@ FEW_STRANGE = 0.25  # of the tiles; a twentieth of the support's own kind would 
 SAME_GROUND = 1.5  # the ratio of two pixel sizes up to which things look alike
 SAME_SIZE = 0.02  # projections stretch one sensor's pixels by less than this
 LEAST_SIDE = 4  # of a tile, in pixels
-INSPECTED = 32  # of the support's files
 
 Sides = tuple[int, int]  # a width and a height, in pixels
 Encode = Callable[[Tensor], Encoded]
@@ -42,8 +42,8 @@ log = logging.getLogger(__name__)
 
 
 def map_scene(
-    model: nn.Module,
-    support: Images,
+    model: nn.Module | Classifier,
+    support: Images | None,
     scene: StrPath | Scene,
     out: StrPath | None = None,
     *,
@@ -58,7 +58,8 @@ def map_scene(
     """Gives each tile of a large image one of the classes of `support`, as `predict` would.
 
     Args:
-        model, support, reject, size, precision, progress: As for `predict`.
+        model, support, reject, size, precision, progress: As for `predict`. A `Classifier` can take
+            the model's place; it brings its own support, size and precision.
         scene: A file that rasterio reads, of any size.
         out: A GeoTIFF to write, of classes and confidence on the scene's own pixels.
         tile: A tile's side in the scene's pixels. By default it covers as much ground as a labeled
@@ -79,24 +80,43 @@ def map_scene(
     with open_scene(scene) as scene:
         if out is not None and Path(out).expanduser().resolve() == scene.path(0).resolve():
             raise InputError(f"the map would replace its scene, {out}; choose another name")
-        classes = support_classes(support := as_image_set(support))
         for name, value in ("tile", tile), ("stride", stride):
             if value is not None and not (isinstance(value, int) and value > 0):
                 raise InputError(f"{name} must be a positive number of pixels, not {value!r}")
-        fitting = _same_ground(scene, support)
-        down, across = _grid(scene, *(sides := _tile(tile, fitting, support.tile)), stride)
-        _leave_out_edge(scene, support)
-        support, image = alike(model, support, as_image(scene, bands))
-        spec = image.input_spec(model, size)
-        scene.read(0, spec)  # refuses other bands before the long work
-        encoder = Encoder(model, spec, precision)
-        on_support: Encode = encoder.encoded
-        on_scene = run = on_support
-        if sides == fitting:
-            on_support = _blurred(run, support.tile, sides, spec.size)
-            on_scene = _blurred(run, sides, support.tile, spec.size)
-        own = encoder.taking(support.input_spec(model, size))
-        classifier = Classifier.of(own, _embedded(own, on_support, support, progress), progress)
+        if isinstance(model, Classifier) == (support is not None):
+            raise InputError("give a model and its support, or a Classifier and None")
+        if isinstance(model, Classifier):
+            known, labeled, footprint = model.examples.labels, model.reference.tile, model.footprint
+        else:
+            support_classes(support := as_image_set(support))
+            known, labeled, footprint = support.labeling, support.tile, Footprint.of(support)
+        if known.multi_label:
+            raise InputError(
+                "a map gives each tile one class, so it takes no multi-label classifier"
+            )
+        fitting = _same_ground(scene, footprint, labeled)
+        down, across = _grid(scene, *(sides := _tile(tile, fitting, labeled)), stride)
+        _leave_out_edge(scene, footprint)
+        seen = (
+            sides if sides == fitting else labeled
+        )  # as many pixels as the scene has for an image
+        if isinstance(model, Classifier):
+            classifier, image = model, model.reference.applied(as_image(scene, bands))
+            encoder = model.encoder.taking(image.input_spec(model.encoder.spec))
+            scene.read(0, encoder.spec)
+            if min(seen) * SAME_GROUND < min(*labeled, encoder.spec.size):
+                warn(
+                    "the scene is coarser than the labeled images, so the classifier may miss "
+                    "their detail; with --support, they are blurred to match"
+                )
+        else:
+            support, image = alike(model, support, as_image(scene, bands))
+            encoder = Encoder(model, image.input_spec(model, size), precision)
+            scene.read(0, encoder.spec)  # refuses other bands before the long work
+            own = encoder.taking(support.input_spec(model, size))
+            on_support = _blurred(encoder.encoded, labeled, seen, own.spec.size)
+            classifier = Classifier.of(own, _embedded(own, on_support, support, progress), progress)
+        on_scene = _blurred(encoder.encoded, seen, labeled, encoder.spec.size)
         labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
         confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
         with closing(_windows(encoder, on_scene, scene, down, across, progress)) as windows:
@@ -109,7 +129,7 @@ def map_scene(
             fate = "they get no class" if reject else "doubt their classes; --reject gives none"
             warn(f"{share:.0%} of the scene's tiles resemble no labeled image, so {fate}")
         labels[strange & reject] = -1
-        cover = Cover(classes, labels, confidences, down, across)
+        cover = Cover(classifier.classes, labels, confidences, down, across)
         if out is not None:
             write_atomically(Path(out).expanduser(), cover.geotiff(scene))
     return cover
@@ -157,34 +177,20 @@ def _grid(scene: Scene, width: int, height: int, stride: int | None) -> tuple[Ax
     return down, across
 
 
-def _tiles_of(support: ImageSet) -> Iterator[Scene]:
-    """A few of its files, from all over it, where rasterio reads them."""
-    files = support.whole_files or []
-    for path in files[:: max(1, math.ceil(len(files) / INSPECTED))]:
-        with suppress(InputError), open_scene(path) as tile:
-            yield tile
-
-
-def _leave_out_edge(scene: Scene, support: ImageSet) -> None:
+def _leave_out_edge(scene: Scene, footprint: Footprint) -> None:
     """Unless most labeled images have one too: then it is their background, as around cells."""
-    if scene.edge or not (edge := scene.find_edge()):
-        return
-    edged = [tile.find_edge() is not None for tile in _tiles_of(support)]
-    if 2 * sum(edged) <= len(edged):
+    if not (scene.edge or footprint.edged) and (edge := scene.find_edge()):
         scene.edge = edge
         log.info(f"The scene's edge of value {edge.fill:g} is taken for no-data")
 
 
-def _same_ground(scene: Scene, support: ImageSet) -> Sides | None:
+def _same_ground(scene: Scene, footprint: Footprint, labeled: Sides) -> Sides | None:
     """The scene's pixels that cover as much ground as a labeled image, if the files tell."""
-    if (own := pixel_metres(scene.dataset)) is None:
+    if footprint.metres is None or (own := pixel_metres(scene.dataset)) is None:
         return None
-    tiles = ((pixel_metres(each.dataset), (each.width, each.height)) for each in _tiles_of(support))
-    if not (extents := [metres * sides for metres, sides in tiles if metres is not None]):
-        return None
-    sides = np.median(extents, 0) / own
-    if np.allclose(sides, support.tile, rtol=SAME_SIZE, atol=0):
-        return support.tile
+    sides = np.array(footprint.metres) / own
+    if np.allclose(sides, labeled, rtol=SAME_SIZE, atol=0):
+        return labeled
     width, height = sides.round().clip(1).astype(int).tolist()
     return width, height
 

@@ -4,6 +4,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from dnc_ext.errors import InputError, first_line
@@ -67,3 +68,11 @@ def _fault(address: str) -> str | None:
     (thread := threading.Thread(target=ask, daemon=True)).start()
     thread.join(SECONDS)
     return outcome[0] if outcome else f"no answer in {SECONDS} seconds"
+
+
+def cached_revisions() -> list[tuple[str, bytes]]:
+    """Of every model in the hub's cache. It changes when one is downloaded anew."""
+    from huggingface_hub import constants
+
+    refs = filter(Path.is_file, Path(constants.HF_HUB_CACHE).glob("models--*/refs/*"))
+    return sorted((str(ref), ref.read_bytes()) for ref in refs)

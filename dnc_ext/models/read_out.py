@@ -43,6 +43,13 @@ class ReadOut:
             found = components @ self.regression, components * self.component_scales, output
             return torch.cat([self.lengths[i] * F.normalize(x) for i, x in enumerate(found)], 1)
 
+    def plain_output(self, features: Tensor) -> Tensor:
+        """(N, d): the model's output again, as nearly as its features tell. They keep its direction
+        from the mean, so its distance is taken to be the usual one."""
+        directions = F.normalize(features[:, sum(self.regression.shape) :])
+        width = directions.shape[1]
+        return self.mean[:width] + self.deviation[:width].norm() * directions
+
     @cached_property
     def _projection(self) -> Tensor:
         return self.axes.float() * self.row_scales[:, None]

@@ -1,5 +1,6 @@
 """`finetune`: trains on the user's labels, and keeps the result only if held-out images gain."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from dnc_ext import distributed
 from dnc_ext.adapt.bands import taking
-from dnc_ext.data import Images, ImageSet, as_labeled
+from dnc_ext.data import Images, ImageSet, Labels, as_labeled
 from dnc_ext.data.screening import Screened, only, screen
 from dnc_ext.errors import InputError, listed, warn
 from dnc_ext.files import StrPath
@@ -18,6 +19,7 @@ from dnc_ext.inference.exposure import has_trained, record_trained
 from dnc_ext.inference.feature_rows import join_features, require_finite
 from dnc_ext.inference.folds import hold_out
 from dnc_ext.inference.logistic import fit_logistic
+from dnc_ext.inference.multi_label_check import average_precision
 from dnc_ext.inference.near_copies import units_in
 from dnc_ext.models import evaluating, read_out_of, unwrapped
 from dnc_ext.progress import Progress
@@ -46,11 +48,11 @@ class Finetune(ScaledRecipe):
     title = "Fine-tuning"
     decay_share = 0.6
 
-    def __init__(self, student: Student, settings: Settings, labels: Tensor, held: Tensor) -> None:
-        """`labels` (N,) and the mask `held` (N,) lie on the CPU."""
+    def __init__(self, student: Student, settings: Settings, labels: Labels, held: Tensor) -> None:
+        """The mask `held` (N,) lies on the CPU."""
         super().__init__(student, settings)
-        self.labels, self.held = labels, held
-        self.inputs = {"labels": labels, "held-out images": held}
+        self.labels, self.held = labels.matrix if labels.multi_label else labels.indices, held
+        self.inputs = {"labels": self.labels, "held-out images": held}
         self.learning_rate = RATE * typical_scale(student.model)
         self.undo = snapshot(changing(student.model).values())
         features = student.embed(settings.progress).cpu()
@@ -58,14 +60,14 @@ class Finetune(ScaledRecipe):
         self.findings["before"] = self.accuracy(
             self._read_out() if self.earlier_read_out else features
         )
-        features, labels = features[~held], labels[~held]
+        features, strata = features[~held], labels.strata[~held]
         self.length = features.norm(dim=1).mean().item()
-        self.rows, weights = (~held).nonzero()[:, 0], 1 / labels.bincount().double()[labels]
+        self.rows, weights = (~held).nonzero()[:, 0], 1 / strata.bincount().double()[strata]
         self.chances = weights / weights.sum()
         directions = F.normalize(features - self.chances.float() @ features)
-        sums = torch.zeros(int(labels.max()) + 1, features.shape[1]).index_add(
-            0, labels, directions
-        )
+        rows, classes = labels.matrix[~held].nonzero().unbind(1)
+        sums = torch.zeros(len(labels.classes), features.shape[1])
+        sums.index_add_(0, classes, directions[rows])
         self.centroids = nn.Parameter(F.normalize(sums).to(student.device))
         self.heads.append(nn.ParameterList([self.centroids]))
 
@@ -81,8 +83,11 @@ class Finetune(ScaledRecipe):
     def loss(self, views: Tensor, batch: Batch) -> Tensor:
         features = self.student.features(views)
         cosines = F.normalize(features - features.mean(0)) @ F.normalize(self.centroids).T
-        loss = F.cross_entropy(LOGIT_SCALE * cosines, batch["labels"], label_smoothing=SMOOTHING)
+        loss = self.label_loss(LOGIT_SCALE * cosines, batch["labels"])
         return loss + length_loss(features, self.length)
+
+    def label_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, label_smoothing=SMOOTHING)
 
     def finish(self) -> None:
         self.findings["after"] = self.accuracy(self.student.embed(self.settings.progress).cpu())
@@ -109,9 +114,34 @@ class Finetune(ScaledRecipe):
         return distributed.shared(100 * (truth.bincount(right) / truth.bincount()).nanmean().item())
 
 
+class MultiLabelFinetune(Finetune):
+    """Each label has a yes or no of its own. Batches are balanced by each image's rarest label."""
+
+    def __init__(self, student: Student, settings: Settings, labels: Labels, held: Tensor) -> None:
+        super().__init__(student, settings, labels, held)
+        shares = self.chances.float() @ self.labels[~held].float()  # of a batch, for each label
+        self.odds = shares.logit(eps=1e-3).to(student.device)
+
+    def label_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(
+            logits + self.odds, labels.float(), reduction="none"
+        )
+        return losses.sum(1).mean() / math.sqrt(len(self.odds))
+
+    def accuracy(self, features: Tensor) -> float:
+        """The mean average precision in percent, over the held-out images' labels."""
+        known = self.labels.T.long().masked_fill(self.held, -1)
+        weights, _ = fit_logistic(require_finite(features), known, 2)
+        scores = (weights[:, 1] - weights[:, 0]) @ features[self.held].T
+        each = torch.stack([*map(average_precision, scores, self.labels[self.held].T)])
+        return distributed.shared(100 * each.nanmean().item())
+
+
 @dataclass(frozen=True)
 class Finetuning:
-    before: float  # the held-out accuracy in percent, in which every class counts the same
+    # The held-out accuracy in percent, in which every class counts the same. If multi-label, the
+    # mean average precision.
+    before: float
     after: float
     kept: bool  # whether the model has the new weights
     held_out: list[str]  # the names of the images that judged, and never trained
@@ -170,19 +200,20 @@ def finetune(
     labels, notes = _labels(images, screened), screened.notes()
     units = units_in(images.read_as(spec))
     trained = torch.isin(units, units[has_trained(model, images)])
-    held = _held(labels, units[screened.kept], held_out, trained[screened.kept])
+    held = _held(labels.strata, units[screened.kept], held_out, trained[screened.kept])
     count = int((~held).sum())
     batch_size = min(batch_size or Finetune.batch_size, count)
     min_crop = min_crop or Finetune.augmentation.min_crop
     with taking(model, spec):
         student = Student(model, only(pixels, screened.kept), spec, precision)
         if rotate is None:
-            rotate = flip and turned_likeness(student, labels, ~held) > TURNED_LIKENESS
+            rotate = flip and turned_likeness(student, labels.strata, ~held) > TURNED_LIKENESS
             notes += ["The images seem to have no up, so they also trained turned."] * rotate
         views = replace(Finetune.augmentation, flip=flip, rotate=rotate, min_crop=min_crop)
         steps = steps or Finetune.default_steps(count, batch_size)
         settings = Settings(steps, batch_size, seed, views, learning_rate, progress)
-        recipe = Finetune(student, settings, labels, held)
+        kind = MultiLabelFinetune if labels.multi_label else Finetune
+        recipe = kind(student, settings, labels, held)
         recipe.findings.update(screened.counts())
         recipe.notes += notes
         training = train("finetune", recipe, checkpoint=checkpoint, on_step=on_step)
@@ -210,16 +241,16 @@ def turned_likeness(student: Student, labels: Tensor, among: Tensor) -> float:
     return distributed.shared(alike / plain if plain > 0 else 0.0)
 
 
-def _labels(images: ImageSet, screened: Screened) -> Tensor:
-    """Of the kept images, numbered by the classes that they have."""
-    labels, names = images.labeling.indices, images.names
+def _labels(images: ImageSet, screened: Screened) -> Labels:
+    """Of the kept images, with the classes that they have."""
+    labels, names = images.labeling.entries, images.names
     pairs = [(a, b) for b, a in screened.duplicates.items() if labels[a] != labels[b]]
     if clashes := [f"{names[a]} (not {names[b]})" for a, b in pairs]:
         warn(f"equal images have different classes; taking that of {listed(clashes)}")
-    present, labels = labels[screened.kept].unique(return_inverse=True)
-    if len(present) < 2:
+    kept = images.labeling.take(screened.kept).used()
+    if len(set(kept.entries)) < 2:
         raise InputError("fine-tuning needs two classes or more, blank frames and copies aside")
-    return labels
+    return kept
 
 
 def _held(labels: Tensor, units: Tensor, share: float | None, trained: Tensor) -> Tensor:

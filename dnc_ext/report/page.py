@@ -15,7 +15,7 @@ from dnc_ext.models import input_spec_of
 from dnc_ext.report.atoms import compare_atoms
 from dnc_ext.report.charts import accuracy_chart, loss_chart, styled
 from dnc_ext.report.embedding_map import embedding_maps, map_figure, symbol_figure
-from dnc_ext.report.inline import figure_uri, photo_of
+from dnc_ext.report.inline import Photo, figure_uri, photo_of
 from dnc_ext.report.neighbors import neighborhoods
 
 MAX_MATRIX, MAX_SUSPECTS = 24, 24
@@ -64,26 +64,35 @@ def report_page(
     )
 
 
-def check_page(check: Mapping[str, Any], support: ImageSet, subject: str) -> str:
-    """`check` has the fields of a `Check` of `support`, and `subject` names its labels."""
+def check_page(check: Mapping[str, Any], support: ImageSet | None, subject: str) -> str:
+    """`check` has the fields of a `Check` of `support`, if those images are at hand, and `subject`
+    names its labels.
+    """
     return _rendered("check.html", subject=subject, **_shown_of(check, support))
 
 
-def contact_sheet(images: ImageSet, table: str, classes: Sequence[str]) -> str:
+def contact_sheet(
+    images: ImageSet, table: str, classes: Sequence[str], multi_label: bool = False
+) -> str:
     """The images that `table` lists, in its order, and the `classes` that have a label so far."""
     photos = [photo_of(images, position, size=SHEET_SIZE) for position in range(len(images))]
-    return _rendered("sheet.html", photos=photos, table=table, classes=classes)
+    return _rendered("sheet.html", photos=photos, table=table, classes=classes, several=multi_label)
 
 
-def _shown_of(check: Mapping[str, Any] | None, images: ImageSet) -> dict[str, Any]:
+def _shown_of(check: Mapping[str, Any] | None, images: ImageSet | None) -> dict[str, Any]:
     if not check:
         return {"check": None, "suspects": []}
-    positions = {name: position for position, name in enumerate(images.names)}
-    suspects = check["suspects"][:MAX_SUSPECTS]
+    positions = {name: position for position, name in enumerate(images.names if images else ())}
+
+    def photo(file: str, label: str) -> Photo:
+        return photo_of(images, positions[file], label) if images else Photo(file, label, None)
+
     return {
         "check": check,
-        "matrix": most_confused(check, MAX_MATRIX),
-        "suspects": [photo_of(images, positions[each["file"]], each["label"]) for each in suspects],
+        "matrix": most_confused(check, MAX_MATRIX) if "confusion" in check else None,
+        "suspects": [
+            photo(each["file"], each["label"]) for each in check["suspects"][:MAX_SUSPECTS]
+        ],
     }
 
 

@@ -24,6 +24,22 @@ from dnc_ext.settings.record import Job, argument, flag, group, required
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
 SUGGESTIONS = between(1, 1000)
+CLASSIFIER = flag(None, "A file of dnc fit, in place of labels and an adapter.", metavar="FILE")
+
+
+def kept_adapter(table: Path) -> Path:
+    """Where `dnc label` keeps its adapter, for `dnc fit` and the next sitting."""
+    return table.with_suffix(".adapter.safetensors")
+
+
+def refuse_beside(classifier: Path | None, network: Network, **labels: object) -> None:
+    """What a classifier's file brings itself."""
+    if not classifier:
+        return
+    for name, value in {"adapter": network.adapter, "size": network.size, **labels}.items():
+        if value:
+            more = "; dnc fit --classifier adds labels to it" * (name in labels)
+            raise InputError(f"--classifier brings its own {name}, so it takes no --{name}{more}")
 
 
 class Adapt(Job):
@@ -114,6 +130,30 @@ class Suggest(Supported):
         return super().files
 
 
+class Fit(Supported):
+    suffixes = (".safetensors",)
+
+    images: Path = argument("Any tree of images, labeled or not; or class folders.")
+    out: Path = required("The .safetensors file to write.", "FILE")
+    classifier: Path | None = flag(
+        None, "An earlier file of dnc fit, whose labels are kept or corrected.", metavar="FILE"
+    )
+    preset: str | None = flag(
+        None, "Adapt anew by quick, balanced or best. Default: balanced.", one_of(*PRESETS)
+    )
+    tables: Tables = group(Tables)
+
+    def validate(self) -> None:
+        refuse_beside(self.classifier, self.network)
+        if self.preset and (self.classifier or self.network.adapter):
+            given = "--classifier" if self.classifier else "--adapter"
+            raise InputError(f"--preset says how to adapt, but {given} is adapted already")
+
+    @property
+    def kept_adapters(self) -> list[Path]:
+        return [] if self.preset else [*map(kept_adapter, self.tables.labels)]
+
+
 class Check(Supported):
     suffixes = (".html",)
 
@@ -124,10 +164,14 @@ class Check(Supported):
         None, "Other labels to test on: class folders, or a table of IMAGES.", metavar="PATH"
     )
     out: Path | None = flag(None, "A .html page to write.", metavar="FILE")
+    classifier: Path | None = flag(
+        None, "A file of dnc fit, to check. Any other labels are then a test.", metavar="FILE"
+    )
     tables: Tables = group(Tables)
 
     def validate(self) -> None:
-        if not (self.images or self.support):
+        refuse_beside(self.classifier, self.network)
+        if not (self.images or self.support or (self.classifier and not self.has_labels)):
             raise InputError("give the labeled images, as IMAGES or with --support")
 
 
@@ -140,10 +184,17 @@ class Predict(Supported):
     sort_into: Path | None = flag(None, "A new folder, for a copy of each by class.", metavar="DIR")
     link: bool = flag(False, "Sort hard links: no room, but an edit changes the original.")
     copy: bool = flag(False, "Sort copies, as by default.")
+    classifier: Path | None = CLASSIFIER
 
     def validate(self) -> None:
-        if not self.has_labels:
-            raise InputError("give the labels: class folders as --support, or a table as --labels")
+        refuse_beside(
+            self.classifier, self.network, support=self.support, labels=self.tables.labels
+        )
+        if not (self.has_labels or self.classifier):
+            raise InputError(
+                "give the labels: class folders as --support, a table as --labels, or a file of "
+                "dnc fit as --classifier"
+            )
         if (self.copy or self.link) and not self.sort_into:
             raise InputError(f"--{'copy' if self.copy else 'link'} needs --sort-into")
         if self.copy and self.link:
@@ -158,7 +209,10 @@ class Map(Job):
     suffixes = (".tif", ".tiff")
 
     scene: Path = argument("One large image, such as a GeoTIFF.")
-    support: Path = required("The labeled tiles: class folders, or see --labels.", "DIR")
+    support: Path | None = flag(
+        None, "The labeled tiles: class folders, or see --labels.", metavar="DIR"
+    )
+    classifier: Path | None = CLASSIFIER
     out: Path = required("The .tif file to write. A .png is drawn beside it.", "FILE")
     tile: int | None = flag(
         None, "A tile's side in pixels. Default: the support's size on the ground.", COUNT
@@ -169,6 +223,15 @@ class Map(Job):
     network: Network = group(Network)
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding, without=["no_cache", "skip_bad"])
+
+    def validate(self) -> None:
+        refuse_beside(
+            self.classifier, self.network, support=self.support, labels=self.tables.labels
+        )
+        if not (self.support or self.classifier):
+            raise InputError(
+                "give the labeled tiles as --support, or a file of dnc fit as --classifier"
+            )
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -201,6 +264,7 @@ class Finetune(Job):
 class Export(Job):
     out: Path = required("A .onnx file, or else a new folder for timm.", "PATH")
     support: Path | None = flag(None, "Labeled images, to include their classifier.", metavar="DIR")
+    classifier: Path | None = CLASSIFIER
     int8: bool = flag(False, "Quantise the layers that bear it, and verify the file.")
     verify: Path | None = flag(
         None, "Run the file on these, and compare it with predict.", metavar="IMAGES"
@@ -211,6 +275,9 @@ class Export(Job):
     reading: Reading = group(Reading)
 
     def validate(self) -> None:
+        refuse_beside(
+            self.classifier, self.network, support=self.support, labels=self.tables.labels
+        )
         if self.out.suffix.lower() in NOT_EXPORTED:
             raise InputError("--out must name a .onnx file, or a folder for timm")
         if (self.int8 or self.verify) and self.out.suffix.lower() != ".onnx":

@@ -85,7 +85,7 @@ def test_onnxruntime_gives_our_classes(dnc, photos, support, adapter, agrees, tm
     session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
     batch = batch_of(photos, int(metadata["size"]))
-    probabilities, features = session.run(None, {"images": batch})
+    probabilities, features, _ = session.run(None, {"images": batch})
     agrees(probabilities, json.loads(metadata["classes"]))
     (alone,) = session.run(["features"], {"images": batch[:1]})
     np.testing.assert_allclose(alone, features[:1], atol=1e-5)
@@ -98,14 +98,14 @@ def test_int8_is_as_its_verification_says(photos, support, tmp_path):
     models.record_input_spec(model, models.InputSpec(8, (0.5,) * 3, (0.25,) * 3))
     support, images = load_images(support), load_images(photos)
     found = export(model, out, support, int8=True, verify=images)
-    assert found["int8"].bytes == out.stat().st_size < found["float32"].bytes / 3
+    assert found["int8"].bytes == out.stat().st_size < found["float32"].bytes / 2.5
     stored = onnx.load(out)
     assert stored.ir_version == 8
     assert {"size", "classes", "quantized"} < {entry.key for entry in stored.metadata_props}
     kinds = {(tensor.data_type, tuple(tensor.dims)) for tensor in stored.graph.initializer}
     assert {(onnx.TensorProto.INT8, (64, 32, 3, 3)), (onnx.TensorProto.FLOAT, (3, 64))} <= kinds
     session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
-    probabilities, features = session.run(None, {"images": batch_of(photos, 8)})
+    probabilities, features, _ = session.run(None, {"images": batch_of(photos, 8)})
     theirs = [support.classes[best] for best in probabilities.argmax(1)]
     same = np.equal(theirs, predict(model, support, images).classes)
     cosine = torch.cosine_similarity(torch.from_numpy(features), embed(model, images)).mean().item()

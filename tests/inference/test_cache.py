@@ -11,11 +11,11 @@ from torch import nn
 
 from dnc_ext import embed, load_images
 from dnc_ext.errors import DncWarning, UnreadableImages
-from dnc_ext.inference import cache
+from dnc_ext.inference import cache, cache_key
 from dnc_ext.inference.embedded import embed_sets
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.layers import AtomConv2d
-from dnc_ext.models import InputSpec, input_spec_of
+from dnc_ext.models import input_spec_of
 from dnc_ext.ops.build import sources
 from tests.pictures import class_folders, noise, save
 
@@ -77,7 +77,8 @@ def test_another_model_or_size_starts_afresh_and_old_rows_go(embedded, model, mo
 
 def test_the_key_has_attributes_decoders_and_kernels(model, monkeypatch):
     def key():
-        return cache.model_digest(model, InputSpec(8, (0.5,) * 3, (0.5,) * 3), "float32")
+        cache_key._installation.cache_clear()
+        return cache_key.model_digest(model, "float32", None)
 
     keys = [key()]
     for pool in "avg", "max", torch.amax, lambda x: x + 1, lambda x: x + 2:
@@ -90,13 +91,14 @@ def test_the_key_has_attributes_decoders_and_kernels(model, monkeypatch):
     keys.append(key())
     assert len(set(keys)) == len(keys)
     assert key() == keys[-1]
+    cache_key._installation.cache_clear()
 
 
 def test_running_a_divided_model_does_not_change_its_key():
-    model, spec = AtomConv2d(3, 4, 3), InputSpec(8, (0.5,) * 3, (0.5,) * 3)
-    before = cache.model_digest(model, spec, "float32")
+    model = AtomConv2d(3, 4, 3)
+    before = cache_key.model_digest(model, "float32", None)
     model(torch.randn(1, 3, 8, 8)).sum().backward()
-    assert cache.model_digest(model.eval(), spec, "float32") == before
+    assert cache_key.model_digest(model.eval(), "float32", None) == before
 
 
 def test_a_damaged_row_is_computed_again(embedded, model, folder, tmp_path):

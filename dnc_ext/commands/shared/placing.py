@@ -26,24 +26,25 @@ log = logging.getLogger(__name__)
 
 
 def sort_into(
-    folder: Path, names: Sequence[str], files: Sequence[Path], classes: Sequence[str], link: bool
+    folder: Path, names: Sequence[str], files: Sequence[Path], classes: list[list[str]], link: bool
 ) -> None:
-    """Puts a copy of each file into its class's subfolder.
+    """Puts a copy of each file into the subfolder of each of its classes.
 
     A `link` is a hard one, which outlives the original, and a copy where there can be none.
     """
-    known = sorted(set(classes), key=lambda name: (not name, name))
+    known = sorted({name for own in classes for name in own}, key=lambda name: (not name, name))
     below = dict(zip(known, _distinct(name or REJECTED for name in known), strict=True))
     copies = 0
     with staging_folder(folder) as staged, progress_bar("Placing", len(names)) as advance:
-        for source, label, name in zip(files, classes, _distinct(_short(names)), strict=True):
-            (target := staged / below[label] / name).parent.mkdir(exist_ok=True)
-            if link:
-                with suppress(OSError):  # as on another file system
-                    target.hardlink_to(source.resolve())
-            if not target.exists():
-                shutil.copyfile(source, target)
-                copies += 1
+        for source, own, name in zip(files, classes, _distinct(_short(names)), strict=True):
+            for target in (staged / below[label] / name for label in own):
+                target.parent.mkdir(exist_ok=True)
+                if link:
+                    with suppress(OSError):  # as on another file system
+                        target.hardlink_to(source.resolve())
+                if not target.exists():
+                    shutil.copyfile(source, target)
+                    copies += 1
             advance()
     if link and copies:
         log.info(f"note: {copies:,} of the files could not be linked, and are copies")

@@ -11,7 +11,7 @@ from dnc_ext.data.listing.folder import image_names, is_left_out
 from dnc_ext.data.listing.stand_ins import find_originals
 from dnc_ext.errors import warn
 from dnc_ext.inference.classifier import support_classes
-from dnc_ext.settings.everyday import Predict, Suggest
+from dnc_ext.settings.everyday import Fit, Predict, Suggest
 from dnc_ext.settings.groups import Reading, Tables
 
 
@@ -57,7 +57,7 @@ def files_of(images: ImageSet, given: Path) -> list[Path]:
     return [given / name for name in images.names] if given.is_dir() else [given]
 
 
-def reunite(job: Predict | Suggest, images: ImageSet) -> None:
+def reunite(job: Fit | Predict | Suggest, images: ImageSet) -> None:
     """Finds among the job's `images` those for which the pictures in its support stand."""
     if job.support and not job.tables.labels and (support := job.support.expanduser()).is_dir():
         pictures = (support / name for name in image_names(support))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dnc_ext.data.labels.class_names import composed
+from dnc_ext.data.labels.class_names import composed, merged
 from dnc_ext.errors import InputError, listed
 
 Named = str | Collection[str] | None  # an image's class, its classes, or None if it has no label
@@ -147,6 +147,12 @@ class Labels:
         names = [new if name == old else name for name in self.classes]
         merges = new != old and new in self.classes
         return self._renumbered([n for n in self.classes if n != old] if merges else names, names)
+
+    def spelled_as(self, known: list[str]) -> "Labels":
+        """A class that differs from a `known` one as two cells of one table may, takes its name."""
+        spellings = merged([*known, *known, *self.classes], "the earlier and the new labels")
+        names = [name if name in known else spellings[name] for name in self.classes]
+        return self._renumbered(list(dict.fromkeys(names)), names)
 
     def _renumbered(self, classes: list[str], names: list[str]) -> "Labels":
         """With other `classes`. `names` says what each of the present ones is called there."""

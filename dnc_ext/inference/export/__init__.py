@@ -15,26 +15,24 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.alike import alike
 from dnc_ext.errors import DncError, InputError, warn
 from dnc_ext.files import StrPath, write_atomically, write_folder_atomically
-from dnc_ext.inference.checking import Check, check_features
 from dnc_ext.inference.classifier import Classifier, support_classes
-from dnc_ext.inference.embedded import Embedded, embed_sets
+from dnc_ext.inference.embedded import embed_sets
 from dnc_ext.inference.embedding import embed
 from dnc_ext.inference.encoder import Encoder
-from dnc_ext.inference.examples import Examples
 from dnc_ext.inference.export.integer_graph import Plan, Precision
 from dnc_ext.inference.export.onnx_file import input_of, onnx_file
+from dnc_ext.inference.export.plain_layer import plain_layer
 from dnc_ext.inference.export.quantizing import attempts
 from dnc_ext.inference.export.runtime import Verification, require_runtime, verified
 from dnc_ext.inference.export.timm_folder import timm_folder
 from dnc_ext.progress import Progress, counting
 
 MOST_VERIFIED, MOST_CALIBRATED, MOST_PROBED = 1000, 256, 16
-NO_READ_OUT = "a timm folder cannot hold the read-out"
 BATCH_PIXELS = 32 * 64 * 64
 
 
 def export(
-    model: nn.Module,
+    model: nn.Module | Classifier,
     path: StrPath,
     support: Images | None = None,
     *,
@@ -46,6 +44,7 @@ def export(
     """Writes a merged copy of `model` for use without dnc_ext. `model` stays as it is.
 
     Args:
+        model: Or a `Classifier`, which brings its own support and size.
         path: An ONNX file if it ends in .onnx, and otherwise a new folder for timm.
         support: Labeled images. With them, the classifier of `predict` is included.
         int8: Quantises an ONNX file's layers, but for those that it harms, on the ranges of
@@ -72,7 +71,7 @@ def export(
 
 
 def converted(
-    model: nn.Module,
+    given: nn.Module | Classifier,
     path: Path,
     support: Images | None,
     size: int | None = None,
@@ -88,9 +87,19 @@ def converted(
         if support is None and verify is None:
             raise InputError("int8 needs images to measure ranges on: give support or verify")
         require_runtime()
-    merged, classifier = merge(copy.deepcopy(models.unwrapped(model)).cpu().eval()), None
-    spec = models.input_spec_of(model, size)
-    verify = None if verify is None else sample(as_image_set(verify), MOST_VERIFIED)
+    classifier, model = (
+        (given, given.encoder.model) if isinstance(given, Classifier) else (None, given)
+    )
+    if classifier and (support is not None or size):
+        raise InputError("a Classifier brings its own support and size; `grown` adds labels to it")
+    merged = merge(copy.deepcopy(models.unwrapped(model)).cpu().eval())
+    spec = classifier.encoder.spec if classifier else models.input_spec_of(model, size)
+    verify, size = (
+        None if verify is None else sample(as_image_set(verify), MOST_VERIFIED),
+        spec.size,
+    )
+    if classifier and verify is not None:
+        verify = classifier.reference.applied(verify)
     if support is not None:
         support_classes(support := as_image_set(support))  # refuses it before the long work
         if verify is not None:
@@ -107,20 +116,16 @@ def converted(
     models.record_input_spec(merged, spec)
     if verify is not None:
         features = embed(model, verify, size=size, progress=progress).cpu()
-    if support is not None:
-        if not as_onnx:
+    if not as_onnx:
+        if support is not None:
             timm_folder(merged, None)  # refuses before the long work
+        layer = plain_layer(model, classifier, support, size, progress)
+        return partial(write_folder_atomically, path, timm_folder(merged, layer)), {}
+    if support is not None:
         encoder = Encoder(model, models.input_spec_of(model, size))
         (known,) = embed_sets(encoder, support, progress=progress)
-        if encoder.read_out and not as_onnx:
-            encoder = Encoder(model, encoder.spec, read_out=False)
-            read, (known,) = known, embed_sets(encoder, support, progress=progress)
-            _compare(known, read)
-        classifier = Classifier.of(encoder, known, progress).layer
-    if not as_onnx:
-        if support is None and models.read_out_of(model):
-            warn(f"{NO_READ_OUT}, so it gives the model's plain output")
-        return partial(write_folder_atomically, path, timm_folder(merged, classifier)), {}
+        classifier = Classifier.of(encoder, known, progress)
+    layer = classifier.layer if classifier else None
 
     def inputs(title: str, images: ImageSet, progress: Progress = progress) -> Iterator[Tensor]:
         count = max(1, BATCH_PIXELS // spec.size**2)
@@ -130,7 +135,7 @@ def converted(
     file = onnx_file(merged, classifier)
     if verify is None:
         return partial(write_atomically, path, file), {}
-    found = {"float32": verified(file, inputs("Verifying", verify), features, classifier)}
+    found = {"float32": verified(file, inputs("Verifying", verify), features, layer)}
     if fault := found["float32"].fault:
         raise DncError(f"the ONNX file {fault}, so it is not written")
     if not int8:
@@ -138,7 +143,7 @@ def converted(
     typical = inputs("Quantising", sample((support or verify).read_as(spec), MOST_CALIBRATED))
     probes = list(inputs("", sample(verify, MOST_PROBED).read_as(spec), False))
     for plan, small in attempts(file, typical, probes, progress):
-        found["int8"] = verified(small, inputs("Verifying int8", verify), features, classifier)
+        found["int8"] = verified(small, inputs("Verifying int8", verify), features, layer)
         if not (fault := found["int8"].fault):
             _describe(plan)
             return partial(write_atomically, path, small), found
@@ -150,26 +155,6 @@ def converted(
 def sample(images: ImageSet, most: int) -> ImageSet:
     """A fixed random choice."""
     return images.split(most)[0] if len(images) > most else images
-
-
-def _compare(plain: Embedded, read: Embedded) -> None:
-    """Says what a classifier loses without the read-out, as `check` estimates it."""
-    try:
-        found = [_held_out_score(each) for each in (plain, read)]
-    except InputError:  # too few labels to hold any out
-        warn(f"{NO_READ_OUT}, so its classifier takes the model's plain output")
-        return
-    warn(
-        f"{NO_READ_OUT}, so its classifier takes the plain output: {found[0]} on held-out labeled "
-        f"images, against {found[1]} for predict and a .onnx file"
-    )
-
-
-def _held_out_score(support: Embedded) -> str:
-    found = check_features(Examples.of(support))
-    if isinstance(found, Check):
-        return f"{found.balanced_accuracy.value:.1f}%"
-    return f"a mean average precision of {found.mean_average_precision.value:.1f}"
 
 
 def _describe(plan: Plan) -> None:

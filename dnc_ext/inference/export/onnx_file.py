@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from dnc_ext import models
 from dnc_ext.errors import DncError, InputError, first_line
+from dnc_ext.inference.classifier import Classifier
 from dnc_ext.inference.export.instructions import instructions
-from dnc_ext.inference.linear_layer import LinearLayer
+from dnc_ext.inference.familiarity import structure_of
 
 OPSET = 18
 MAX_BYTES = 2**31  # protobuf's limit
@@ -26,9 +27,10 @@ def input_of(pixels: Tensor, spec: models.InputSpec) -> Tensor:
 
 
 class _Deployed(nn.Module):
-    """(N, C, size, size) → any probabilities (N, classes), and features (N, d)."""
+    """(N, C, size, size) → features (N, d); with a classifier, between its probabilities
+    (N, classes) and how unfamiliar each image is (N,)."""
 
-    def __init__(self, model: nn.Module, classifier: LinearLayer | None) -> None:
+    def __init__(self, model: nn.Module, classifier: Classifier | None) -> None:
         super().__init__()
         self.model, self.classifier = model, classifier
         self.backbone, self.read_out = models.backbone_of(model), models.read_out_of(model)
@@ -49,10 +51,11 @@ class _Deployed(nn.Module):
             features = self.read_out(self.backbone.describe(self.model, x, self.positions))
         if self.classifier is None:
             return (features,)
-        return self.classifier(features), features
+        unfamiliar = self.classifier.familiarity.scores(features, structure_of(x))
+        return self.classifier.layer(features), features, unfamiliar
 
 
-def onnx_file(model: nn.Module, classifier: LinearLayer | None) -> bytes:
+def onnx_file(model: nn.Module, classifier: Classifier | None) -> bytes:
     """Of a merged model on the CPU. docs/formats.md specifies it."""
     if sum(tensor.nbytes for tensor in model.state_dict().values()) >= MAX_BYTES:
         raise InputError("the model's weights are past the 2 GiB that one ONNX file can hold")
@@ -65,7 +68,9 @@ def onnx_file(model: nn.Module, classifier: LinearLayer | None) -> bytes:
                 _Deployed(model, classifier).eval(),
                 (example,),
                 input_names=["images"],
-                output_names=["probabilities", "features"] if classifier else ["features"],
+                output_names=["probabilities", "features", "unfamiliar"]
+                if classifier
+                else ["features"],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 opset_version=OPSET,
                 dynamo=True,
@@ -82,6 +87,7 @@ def onnx_file(model: nn.Module, classifier: LinearLayer | None) -> bytes:
     metadata = {"dnc_ext.format": spec.format, "size": size, **instructions(spec)}
     if classifier:
         metadata["classes"] = classifier.classes
+        metadata |= {"multi_label": True} if classifier.layer.multi_label else {}
     for key, value in metadata.items():
         program.model.metadata_props[key] = value if isinstance(value, str) else json.dumps(value)
     return serialized(program.model_proto)

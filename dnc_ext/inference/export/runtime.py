@@ -95,12 +95,20 @@ def verified(
         outputs.append(session.run(None, {"images": batch.numpy()}))
         seconds.append((time.perf_counter() - started) / len(batch))
     found = [torch.from_numpy(np.concatenate(parts)) for parts in zip(*outputs, strict=True)]
-    same = found[0].argmax(1) == classifier.best(features)[1] if classifier else None
+    theirs = found[1 if classifier else 0]
     return Verification(
         images=len(features),
         bytes=len(file),
         milliseconds=1000 * statistics.median(seconds),
-        cosine=F.cosine_similarity(found[-1], features).mean().item(),
-        agreement=None if same is None else 100 * same.double().mean().item(),
-        noise=noise_of(found[-1], features),
+        cosine=F.cosine_similarity(theirs, features).mean().item(),
+        agreement=_agreement(found[0], features, classifier) if classifier else None,
+        noise=noise_of(theirs, features),
     )
+
+
+def _agreement(chances: Tensor, features: Tensor, layer: LinearLayer) -> float:
+    """In percent, of the images; or if multi-label, of the labels that either side gives."""
+    if not layer.multi_label:
+        return 100 * (chances.argmax(1) == layer.best(features)[1]).double().mean().item()
+    theirs, ours = chances > 0.5, layer(features) > 0.5
+    return 100 - 100 * int((theirs ^ ours).sum()) / max(1, int((theirs | ours).sum()))

@@ -49,6 +49,7 @@ def timm_folder(model: nn.Module, classifier: LinearLayer | None) -> dict[str, b
         "model_args": arguments,
         "num_classes": rebuilt.num_classes,
         **({"label_names": classifier.classes} if classifier else {}),
+        **({"dnc_ext.multi_label": True} if classifier and classifier.multi_label else {}),
         "pretrained_cfg": {
             "input_size": (inputs.channels, inputs.size, inputs.size),
             "fixed_input_size": rebuilt.pretrained_cfg.get("fixed_input_size", False),

@@ -1,0 +1,36 @@
+"""What would give a poor classifier better features: another preset, or a larger size."""
+
+from dnc_ext.inference.encoder import Encoder
+from dnc_ext.models import info_of
+from dnc_ext.settings.presets import PRESETS
+
+LARGEST_SIZE = 448  # that is advised; the time grows with the square
+
+
+def upgrades_for(encoder: Encoder, tile: tuple[int, int]) -> list[str]:
+    """Sentences for a check's advice. `tile` is the width and height of the labeled images."""
+    return [*_preset(encoder), *_size(encoder, min(tile))]
+
+
+def _preset(encoder: Encoder) -> list[str]:
+    origin, name = info_of(encoder.model).origin, encoder.architecture or ""
+    if not (encoder.read_out or (origin and origin.method)):
+        return [
+            "The model is not adapted to these images: use dnc fit, or dnc adapt --preset balanced."
+        ]
+    if name.startswith(PRESETS["quick"].model):
+        return ["Adapt with --preset balanced: its DINOv2 sees far more than ResNet-18 does."]
+    if name.startswith(PRESETS["best"].model) and origin and origin.layers:
+        return []
+    return ["Adapt with --preset best, which takes longer and trains the model too."]
+
+
+def _size(encoder: Encoder, side: int) -> list[str]:
+    size = encoder.spec.size
+    larger = encoder.backbone.nearest_size(min(2 * size, LARGEST_SIZE))
+    if side < 2 * size or larger <= size:
+        return []
+    return [
+        f"The images are shrunk from {side:,} to {size} pixels: if small details tell the classes "
+        f"apart, adapt with --size {larger}."
+    ]
