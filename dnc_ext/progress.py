@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
@@ -13,8 +14,21 @@ from rich.console import Console
 
 LOG_INTERVAL_SECONDS, NOTEBOOK_INTERVAL_SECONDS = 10.0, 0.5
 
-Progress = bool | Callable[[str, int, int], object]  # or is called with (title, done, total)
+Report = Callable[[str, int, int], object]  # is called with (title, done, total)
+Progress = bool | Report
 Batch = TypeVar("Batch", bound=Sized)
+
+_mirror: ContextVar[Report | None] = ContextVar("mirror", default=None)
+
+
+@contextmanager
+def mirrored(report: Report) -> Iterator[None]:
+    """The progress that the block shows goes to `report` as well."""
+    token = _mirror.set(report)
+    try:
+        yield
+    finally:
+        _mirror.reset(token)
 
 
 @contextmanager
@@ -33,6 +47,8 @@ def progress_bar(title: str, total: int, show: Progress = True) -> Iterator[Call
         nonlocal done, shown
         done, now = done + count, time.monotonic()
         line = ", ".join(filter(None, (f"{title} {done}/{total}", note)))
+        if show and (report := _mirror.get()):
+            report(title, done, total)
         if callable(show):
             show(title, done, total)
         elif bar.live.is_started:

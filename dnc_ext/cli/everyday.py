@@ -9,10 +9,23 @@ from dnc_ext.settings.everyday import (
     Export,
     Finetune,
     Fit,
+    Label,
     Map,
     Predict,
     Suggest,
 )
+
+
+def label(job: Label, show: Show) -> None:
+    """Label images in a page in your browser. Its guesses improve with each label.
+
+    Without --adapter it adapts first, and keeps the adapter beside the table. Ctrl-C ends it.
+
+    Example: dnc label photos --out labels.csv
+    """
+    from dnc_ext.commands.label import execute
+
+    show(execute(job), "")
 
 
 def fit(job: Fit, show: Show) -> None:
@@ -118,4 +131,4 @@ def export(job: Export, show: Show) -> None:
     show(result, verification_table(result["verified"]) if result["verified"] else "")
 
 
-COMMANDS = [fit, adapt, suggest, check, predict, finetune, map_, embed, export]
+COMMANDS = [label, fit, adapt, suggest, check, predict, finetune, map_, embed, export]

@@ -103,8 +103,12 @@ def require_few_classes(*sets: ImageSet) -> None:
 
 
 def few_of(images: ImageSet) -> ImageSet:
-    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-    return images.subset(sorted(order[:COMPARED].tolist()))
+    return images.subset(few_rows(len(images)))
+
+
+def few_rows(count: int) -> list[int]:
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return sorted(order[:COMPARED].tolist())
 
 
 def checked(

@@ -4,7 +4,7 @@ Features cannot decide this, since a good model gives a whole class nearly the s
 only propose pairs, and the fine detail of two thumbnails must then agree at some shift.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -24,12 +24,17 @@ CORRELATION, EVIDENCE = 0.6, 9.0
 # A chain with this share of two classes is linked by a background, and needs closer matches.
 BACKGROUND_SHARE, CLOSER = 0.75, (0.8, 0.9, 0.97, 0.995, 2.0)
 
+Matches = Callable[[Tensor], Tensor]  # pairs of rows (P, 2) → (P,), as `match` gives them
+
 
 def thumbnails(images: ImageSet) -> Tensor:
     """(N, SIDE, SIDE) uint8, in grey."""
     quiet = images.subset(range(len(images)))
     quiet.note = lambda name, facts: None  # whoever embeds them has warned already
-    pixels = quiet.pixels(SIDE, progress=False)
+    return in_grey(quiet.pixels(SIDE, progress=False))
+
+
+def in_grey(pixels: Tensor) -> Tensor:
     return torch.cat([part.float().mean(3).round().byte() for part in pixels.split(BLOCK)])
 
 
@@ -39,37 +44,48 @@ def near_copies(sets: Sequence[ImageSet], labels: Labels, features: Tensor | Non
     return chains(small, labels.strata, features, side)
 
 
-@torch.autocast("cpu", enabled=False)
 def chains(
     small: Tensor, labels: Tensor, features: Tensor | None = None, side: int = SIDE
 ) -> Tensor:
-    """`near_copies` of `thumbnails`. Images of a smaller `side` agree more easily by chance."""
-    pairs, strengths = _links(small, features, EVIDENCE * max(SIDE / side, 1) ** 0.5)
+    """`near_copies` of `thumbnails`, whose images have this `side`."""
+
+    def matches(pairs: Tensor) -> Tensor:
+        return torch.cat([match(small[part], side) for part in pairs.split(BLOCK)])
+
+    descriptions = [spectra(small)] + ([] if features is None else [features.float()])
+    return chained(descriptions, matches, labels)
+
+
+@torch.autocast("cpu", enabled=False)
+def chained(descriptions: list[Tensor], matches: Matches, labels: Tensor) -> Tensor:
+    """`chains` for a caller that keeps `spectra`, and what `match` said of each pair."""
+    count, (pairs, strengths) = len(labels), _links(descriptions, matches)
     for least in CLOSER:
-        firsts = linked(len(small), pairs)
+        firsts = linked(count, pairs)
         (chain, label), counts = torch.stack([firsts, labels]).unique(dim=1, return_counts=True)
         filled = chain[counts > BACKGROUND_SHARE * labels.bincount()[label]]
-        kept = (filled.bincount(minlength=len(small))[firsts[pairs[:, 0]]] < 2) | (
-            strengths > least
-        )
+        kept = (filled.bincount(minlength=count)[firsts[pairs[:, 0]]] < 2) | (strengths > least)
         pairs, strengths = pairs[kept], strengths[kept]
-    return linked(len(small), pairs)
+    return linked(count, pairs)
 
 
-def _links(small: Tensor, features: Tensor | None, evidence: float) -> tuple[Tensor, Tensor]:
+@torch.autocast("cpu", enabled=False)
+def spectra(small: Tensor) -> Tensor:
+    return torch.cat([_spectrum(_detail(part)) for part in small.split(BLOCK)])
+
+
+def _links(descriptions: list[Tensor], matches: Matches) -> tuple[Tensor, Tensor]:
     """The pairs (P, 2) that match, and their correlations."""
-    descriptions = [torch.cat([_spectrum(_detail(part)) for part in small.split(BLOCK)])]
-    descriptions += [] if features is None else [features.float()]
     links, strengths = torch.zeros(0, 2, dtype=torch.long), torch.zeros(0)
     tried = set[tuple[int, int]]()
     # A long burst's frames have only each other as neighbours, so later rounds take one of each.
-    while len(rows := linked(len(small), links).unique()) > 1:
+    while len(rows := linked(len(descriptions[0]), links).unique()) > 1:
         proposed = torch.cat([rows[pairs] for d in descriptions for pairs in _neighbors(d[rows])])
         if not (new := {(min(pair), max(pair)) for pair in proposed.tolist()} - tried):
             break
         tried |= new
         pairs = torch.tensor(sorted(new))
-        found = torch.cat([_match(small[part], evidence) for part in pairs.split(BLOCK)])
+        found = matches(pairs)
         if not (same := found > CORRELATION).any():
             break
         links, strengths = torch.cat([links, pairs[same]]), torch.cat([strengths, found[same]])
@@ -145,8 +161,10 @@ def _neighbors(rows: Tensor) -> Iterator[Tensor]:
             yield torch.stack([part[:, None].expand_as(nearest), nearest], 2).flatten(0, 1)
 
 
-def _match(pairs: Tensor, evidence: float) -> Tensor:
+@torch.autocast("cpu", enabled=False)
+def match(pairs: Tensor, side: int) -> Tensor:
     """(P, 2, SIDE, SIDE) → (P,): the correlation, shifted or turned, or 0 if it may be chance."""
+    evidence = EVIDENCE * max(SIDE / side, 1) ** 0.5  # smaller images agree more easily by chance
     a, b = _detail(pairs).unbind(1)
     turns = torch.stack([each.rot90(k, (1, 2)) for each in (b, b.flip(2)) for k in range(4)], 1)
     best = (turns.flatten(2) @ a.flatten(1)[..., None]).argmax(1)[:, 0]

@@ -83,6 +83,34 @@ class Embed(Job):
     encoding: Encoding = group(Encoding)
 
 
+class Label(Job):
+    suffixes = (".csv",)
+
+    images: Path = argument("Any tree of images.")
+    out: Path = required("The .csv table of labels: a new one, or one to go on with.", "FILE")
+    no_browser: bool = flag(False, "Only print the page's address.")
+    port: int = flag(0, "The port on 127.0.0.1. Default: any free one.", between(0, 65535))
+    file_column: str | None = Tables.settings()["file_column"]
+    class_column: str | None = Tables.settings()["class_column"]
+    group_column: str | None = Tables.settings()["group_column"]
+    multi_label: bool = Tables.settings()["multi_label"]
+    network: Network = group(Network)
+    reading: Reading = group(Reading)
+    encoding: Encoding = group(Encoding)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return ()  # it goes on with those that exist
+
+    @property
+    def test(self) -> Path:
+        return self.out.with_suffix(".test.csv")
+
+    @property
+    def notes(self) -> Path:
+        return self.out.with_suffix(".page.json")
+
+
 class Supported(Job):
     """A command that takes images, and labels as class folders or as tables."""
 

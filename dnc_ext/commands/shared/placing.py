@@ -9,13 +9,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from PIL import ExifTags, Image, ImageOps
-
 from dnc_ext.data import ImageSet
-from dnc_ext.data.decode import read_file
-from dnc_ext.data.decode.raster import Request
 from dnc_ext.data.labels.class_folders import REJECTED
 from dnc_ext.data.listing.stand_ins import save_stand_in
+from dnc_ext.data.pictures import picture_of
 from dnc_ext.files import staging_folder
 from dnc_ext.progress import progress_bar
 
@@ -56,29 +53,9 @@ def hand_out(folder: Path, images: ImageSet, as_stored: bool) -> None:
     with staging_folder(folder) as staged, progress_bar("Drawing", len(names)) as advance:
         for position, (original, name) in enumerate(zip(images.paths, names, strict=True)):
             assert original
-            picture, plain = _picture(images, position, original, as_stored)
+            picture, plain = picture_of(images, position, PICTURE_SIDE, as_stored)
             save_stand_in(picture, staged / name, original, folder.absolute().name, plain)
             advance()
-
-
-def _picture(
-    images: ImageSet, position: int, file: Path, as_stored: bool
-) -> tuple[Image.Image, bool]:
-    """Upright and in the image's own shape; and whether that is an ordinary picture too."""
-    request = Request(PICTURE_SIDE)
-    with request.held:
-        raster = read_file(file, request)
-    assert raster
-    if as_stored and isinstance(stored := raster.samples, Image.Image):
-        picture = stored.convert("RGBA" if stored.has_transparency_data else "RGB")
-        picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-        picture = Image.frombytes(picture.mode, picture.size, picture.tobytes())  # pixels alone
-        picture.getexif()[ExifTags.Base.Orientation] = raster.orientation
-        return ImageOps.exif_transpose(picture), True
-    width, height = raster.size[::-1] if raster.orientation > 4 else raster.size  # 5 to 8 turn it
-    side = max(8, min(max(width, height), PICTURE_SIDE))
-    shape = [max(1, round(extent * side / max(width, height))) for extent in (width, height)]
-    return Image.fromarray(images.read(position, side)).resize((shape[0], shape[1])), False
 
 
 def _short(names: Sequence[str]) -> list[str]:

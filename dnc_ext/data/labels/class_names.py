@@ -58,6 +58,12 @@ def merged(names: Iterable[str], where: str) -> dict[str, str]:
     return classes
 
 
+def are_one_class(first: str, second: str) -> bool:
+    """Whether `merged` would make them so."""
+    wholes = {m[1] if (m := WHOLE_FLOAT.fullmatch(n)) else composed(n) for n in (first, second)}
+    return len(wholes) == 1 or (_word(first) is not None and _word(first) == _word(second))
+
+
 def lists_among(names: Iterable[str]) -> set[str]:
     """The names that list several classes, as "cat|dog" and "['cat', 'dog']" do.
 

@@ -47,7 +47,7 @@ def read_labels(
         classes = classes_in(with_classes, finder, multi_label)
     else:
         classes = _of_folders(folder, names)
-    groups = _groups([row for own in read.values() for row in own.rows if row.group], finder)
+    groups = groups_in([row for own in read.values() for row in own.rows if row.group], finder)
     if group_column and (alone := [folder.names[i] for i in classes if i not in groups]):
         if len(alone) == len(classes):
             raise InputError(f"'{group_column}' in {names} gives no labeled image a group")
@@ -106,7 +106,7 @@ def _of_folders(folder: FolderSource, tables: str) -> dict[int, str]:
     return {index: classes[name] for index, name in enumerate(folder.names) if name in classes}
 
 
-def _groups(rows: list[Row], finder: Finder) -> dict[int, str]:
+def groups_in(rows: list[Row], finder: Finder) -> dict[int, str]:
     """By the image's index. Such a table may well list more images than the folder has."""
     missing, firsts = no_classes(row.group for row in rows), dict[int, Row]()
     spellings: dict[str, str] = {}

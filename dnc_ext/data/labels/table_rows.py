@@ -60,7 +60,10 @@ class Table(NamedTuple):
     titles: list[str]
     columns: set[str]  # which it has of file, class and group
     rows: list[Row]  # those with a class or a group
+    positions: dict[str, int]  # of those columns
     flags: tuple[int, ...] = ()  # if it has a column of 0 and 1 for each class, their positions
+    header_line: int = 1  # of a CSV file, from 1
+    delimiter: str = ","
 
 
 def read_table(table: Path, given: Given, multi_label: bool = False) -> Table:
@@ -79,7 +82,7 @@ def read_table(table: Path, given: Given, multi_label: bool = False) -> Table:
         number, delimiter, cells = first[at]
         lines = _lines(text, table, delimiter, number, len(cells))
         if found := _table(table, cells, lines, given, multi_label):
-            return found
+            return found._replace(header_line=number, delimiter=delimiter)
     raise _no_header(table, [cells for *_, cells in first], given)
 
 
@@ -94,7 +97,7 @@ def _table(
         titles, table, _without_class(given) if _is_roboflows(table, given) else given
     )
     filled: Lines = (
-        (line, [cell.strip().strip(UNSEEN).strip() for cell in row] + [""] * len(header))
+        (line, [*map(stripped, row), *[""] * len(header)])
         for line, row in lines
         if _titles(row) != titles  # joined tables repeat the header
     )
@@ -121,7 +124,7 @@ def _table(
             texts = label.replace("\n", "|"), group
             rows.append(Row(table, line, own["file"], *(" ".join(t.split()) for t in texts)))
     columns = {*positions, *(["class"] if flags else [])}
-    return Table(header, columns, rows, flags) if len(columns) > 1 else None
+    return Table(header, columns, rows, positions, flags) if len(columns) > 1 else None
 
 
 def _flag_columns(
@@ -237,6 +240,10 @@ def _no_header(table: Path, lines: list[list[str]], given: Given) -> InputError:
         f"{table} needs a header row with the columns {file} and {' or '.join(others)}, but its "
         f"titles are {quoted(likeliest)}; --file-column and --class-column name others"
     )
+
+
+def stripped(cell: str) -> str:
+    return cell.strip().strip(UNSEEN).strip()
 
 
 def quoted(titles: list[str]) -> str:

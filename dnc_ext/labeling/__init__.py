@@ -1,0 +1,1 @@
+"""The page of `dnc label`: its server, its session and its static files."""

@@ -1,0 +1,87 @@
+"""`dnc label` from its flags to its files."""
+
+import io
+import json
+import threading
+from urllib.request import urlopen
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from dnc_ext.labeling.app import Page
+from tests.labeling.piles import NEAR_COPY, write_labels
+from tests.pictures import noise
+
+
+def fetched(address):
+    with urlopen(address) as response:
+        return response.read()
+
+
+def test_it_adapts_once_and_opens_the_page(pile, table, tiny, sitting, monkeypatch):
+    shown, opened, preparing = [], threading.Event(), Page.preparing
+    monkeypatch.setattr(Page, "preparing", lambda *a: shown.append(a[1:]) or preparing(*a))
+    monkeypatch.setattr("webbrowser.open", lambda address: opened.set())
+    first = sitting(pile, "--out", table, *tiny)
+    assert opened.wait(30)
+    assert ("Embedding", 60, 60) in shown
+    assert len({title for title, _, total in shown if total}) > 1
+    assert any(line.startswith("Adapting") for line in first["log"])
+    kept = table.with_name("labels.adapter.safetensors").read_bytes()
+    opened.clear()
+    second = sitting(pile, "--out", table, *tiny, "--no-browser")
+    assert not opened.is_set()
+    assert not any(line.startswith("Adapting") for line in second["log"])
+    assert table.with_name("labels.adapter.safetensors").read_bytes() == kept
+
+
+@pytest.mark.parametrize("tested", [[], range(30, 45)])
+def test_the_estimate_is_that_of_check(pile, table, adapted, sitting, dnc, tested):
+    write_labels(table, [*range(20), NEAR_COPY], wrong=[3, 7, 11, 12])
+    write_labels(test := table.with_suffix(".test.csv"), tested)
+    found = {}
+    done = sitting(
+        *(pile, "--out", table, *adapted, "--no-browser"),
+        user=lambda address: found.update(json.loads(fetched(f"{address}estimate"))),
+    )
+    flags = ["--test", test] * bool(tested)
+    checked = json.loads(dnc("check", pile, "--labels", table, *adapted, *flags, "--json").out)
+    assert (found["verdict"], found["tested"]) == (checked["verdict"], checked["tested"])
+    assert found["rate"] in (checked["accuracy"], checked["balanced_accuracy"])
+    assert f"Next: dnc fit {pile} --labels {table} " in done["log"][-1]
+
+
+def test_a_second_sitting_on_a_table_is_refused(pile, table, adapted, sitting, dnc):
+    flags, refusals = [pile, "--out", table, *adapted, "--no-browser"], []
+    sitting(*flags, user=lambda _: refusals.append(dnc("label", *flags).refusal))
+    assert "another dnc label has" in refusals[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [("file,class\nother.png,cat", "is no image in"), ("file,class\n00.png,a|b", "--multi-label")],
+)
+def test_a_table_that_cannot_be_used_is_refused_before_any_work(pile, table, dnc, text, why):
+    table.write_text(text)
+    assert why in dnc("label", pile, "--out", table, "--model", "none", "--no-browser").refusal
+    assert table.read_text() == text
+
+
+def test_deep_bands_are_shown_readably_and_bad_files_skipped(tmp_path, table, adapted, sitting):
+    (tiles := tmp_path / "tiles").mkdir()
+    for number in range(4):
+        values = 1000 + noise(20, 30, 5, seed=number).astype(np.uint16)
+        tifffile.imwrite(tiles / f"{number}.tif", values, photometric="minisblack", planarconfig=1)
+    (tiles / "bad.tif").write_bytes(b"II*\0")
+    table.write_text("file,class\nbad.tif,cat\n")
+    pictures = []
+    sitting(
+        *(tiles, "--out", table, *adapted, "--bands", "4,3,2", "--skip-bad", "--no-browser"),
+        user=lambda address: pictures.append(fetched(f"{address}pictures/0/large")),
+    )
+    picture = np.asarray(Image.open(io.BytesIO(pictures[0])))
+    assert picture.shape == (20, 30, 3)
+    assert picture.std() > 30  # on the scale of 16 bits it would be 0.3
+    assert np.corrcoef(picture[..., 0].ravel(), noise(20, 30, 5)[..., 3].ravel())[0, 1] > 0.8
