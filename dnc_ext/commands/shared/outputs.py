@@ -40,7 +40,7 @@ class Outputs:
         """The job's files that the block writes appear together as it ends, or not at all."""
         if not self.rewriting:
             self._check_new()  # another command may have written one meanwhile
-            if self.checkpoint:
+            if self.checkpoint and self.checkpoint.exists():  # a read-out alone saves none
                 archive.amend(self.checkpoint, "checkpoint", writing=True)
         with together(self.files):
             yield
