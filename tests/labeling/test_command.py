@@ -26,14 +26,13 @@ def test_it_adapts_once_and_opens_the_page(pile, table, tiny, sitting, monkeypat
     monkeypatch.setattr("webbrowser.open", lambda address: opened.set())
     first = sitting(pile, "--out", table, *tiny)
     assert opened.wait(30)
-    assert ("Embedding", 60, 60) in shown
-    assert len({title for title, _, total in shown if total}) > 1
-    assert any(line.startswith("Adapting") for line in first["log"])
+    assert {"Describing", "Embedding"} <= {title for title, done, total in shown if done == total}
+    assert any("unlabeled images" in line for line in first["log"])
     kept = table.with_name("labels.adapter.safetensors").read_bytes()
     opened.clear()
     second = sitting(pile, "--out", table, *tiny, "--no-browser")
     assert not opened.is_set()
-    assert not any(line.startswith("Adapting") for line in second["log"])
+    assert not any("unlabeled images" in line for line in second["log"])
     assert table.with_name("labels.adapter.safetensors").read_bytes() == kept
 
 
@@ -55,13 +54,16 @@ def test_the_estimate_is_that_of_check(pile, table, adapted, sitting, dnc, teste
 
 def test_a_second_sitting_on_a_table_is_refused(pile, table, adapted, sitting, dnc):
     flags, refusals = [pile, "--out", table, *adapted, "--no-browser"], []
-    sitting(*flags, user=lambda _: refusals.append(dnc("label", *flags).refusal))
+    sitting(*flags, user=lambda _: refusals.append(dnc("label", *flags).log[-1]))
     assert "another dnc label has" in refusals[0]
 
 
 @pytest.mark.parametrize(
     ("text", "why"),
-    [("file,class\nother.png,cat", "is no image in"), ("file,class\n00.png,a|b", "--multi-label")],
+    [
+        ("file,class\nother.png,cat", "is no image in"),
+        ("file,class\n00.png,a|b\n01.png,a", "--multi-label"),
+    ],
 )
 def test_a_table_that_cannot_be_used_is_refused_before_any_work(pile, table, dnc, text, why):
     table.write_text(text)
