@@ -7,13 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from dnc_ext import models
-from dnc_ext.adapt import adapter_info
-from dnc_ext.adapt.adapter import is_source_of
 from dnc_ext.commands.adapt import adapted_model
 from dnc_ext.commands.shared.encoding import encoder_of, skipped, stored_classifier
+from dnc_ext.commands.shared.kept import with_kept
 from dnc_ext.commands.shared.outputs import Outputs
-from dnc_ext.commands.shared.stages import load_source, ready_model, result_of
+from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.commands.shared.support import load_labeled, load_support, reunite
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.errors import InputError, counted
@@ -78,18 +76,8 @@ def _model(job: Fit, images: ImageSet) -> nn.Module:
     if job.network.adapter:
         return ready_model(job.network)
     for kept in filter(Path.is_file, job.kept_adapters):
-        source = load_source(job.network) if job.network.model or job.network.weights else None
-        if _suits(job, kept, source):
+        if (model := with_kept(job.network, kept)) is not None:
             log.info(f"Taking the adapter {kept}")
-            return ready_model(job.network.changed(adapter=kept), source)
+            return model
         log.info(f"note: {kept} is of another model or size, so this adapts anew")
     return adapted_model(images, job.network, preset=job.preset, skip_bad=job.encoding.skip_bad)
-
-
-def _suits(job: Fit, kept: Path, source: nn.Module | None) -> bool:
-    """Whether it is what the flags ask for. A read-out holds only for the size of its fit."""
-    size = adapter_info(kept).preprocessing.size
-    if source is not None:
-        asked = models.input_spec_of(source, job.network.size or size).size
-        return asked == size and is_source_of(source, kept)
-    return job.network.size in (None, size)

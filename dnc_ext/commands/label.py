@@ -12,6 +12,7 @@ from torch import nn
 from dnc_ext.adapt import save_adapter
 from dnc_ext.commands.adapt import adapted_model
 from dnc_ext.commands.shared.encoding import encoder_of, skipped
+from dnc_ext.commands.shared.kept import with_kept
 from dnc_ext.commands.shared.stages import ready_model, result_of
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.listing.folder import FolderSource
@@ -26,6 +27,7 @@ from dnc_ext.labeling.session import Session
 from dnc_ext.labeling.table_file import TableFile
 from dnc_ext.progress import mirrored
 from dnc_ext.settings.everyday import Label
+from dnc_ext.settings.presets import PRESETS
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +35,14 @@ log = logging.getLogger(__name__)
 def execute(job: Label) -> dict[str, Any]:
     """Returns after Ctrl-C. A table that cannot be used is refused before the long work."""
     images = load_images(job.images, multi_label=job.multi_label, **job.reading.given())
-    with sole_writer(job.out, job.test, job.notes):
+    with sole_writer(job.out, job.test, job.notes, job.adapter):
         ledger, page = ledger_of(job, images), Page()
         with serving(page.app, job.port) as address:
             log.info(f"The page is at {address}")
             if not job.no_browser:  # some browsers do not return until they are closed
                 threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
             with mirrored(page.preparing):
-                model = _model(job, images)
+                model = kept_model(job, images)
                 encoder = encoder_of(job.encoding, model)
                 (pile,) = sets = embed_sets(encoder, images, skip_bad=job.encoding.skip_bad)
             page.preparing("Choosing the first images", 0, 0)
@@ -70,14 +72,21 @@ def wait(address: str) -> None:
     threading.Event().wait()
 
 
-def _model(job: Label, images: ImageSet) -> nn.Module:
+def kept_model(job: Label, images: ImageSet) -> nn.Module:
     """With the given adapter, or the one beside the table, which the first sitting makes."""
-    if job.network.adapter:
-        return ready_model(job.network)
-    if not (kept := job.out.with_suffix(".adapter.safetensors")).exists():
-        save_adapter(adapted_model(images, job.network, skip_bad=job.encoding.skip_bad), kept)
-        log.info(f"Wrote {kept}")
-    return ready_model(job.network.changed(adapter=kept))
+    network = job.network
+    if network.adapter:
+        return ready_model(network)
+    if not job.adapter.exists():
+        model = adapted_model(images, network, preset=job.preset, skip_bad=job.encoding.skip_bad)
+        save_adapter(model, job.adapter)
+        log.info(f"Wrote {job.adapter}")
+    if job.preset and not network.weights:
+        network = network.filled(model=PRESETS[job.preset].model)
+    # The first sitting loads it too, so that later ones find the same features in the cache.
+    if (kept := with_kept(network, job.adapter)) is None:
+        raise InputError(f"{job.adapter} is of another model or size; remove it to adapt anew")
+    return kept
 
 
 def _farewell(job: Label, marks: Marks) -> str:

@@ -88,6 +88,9 @@ class Label(Job):
 
     images: Path = argument("Any tree of images.")
     out: Path = required("The .csv table of labels: a new one, or one to go on with.", "FILE")
+    preset: str | None = flag(
+        None, "How to adapt: quick, balanced (default) or best.", one_of(*PRESETS)
+    )
     no_browser: bool = flag(False, "Only print the page's address.")
     port: int = flag(0, "The port on 127.0.0.1. Default: any free one.", between(0, 65535))
     file_column: str | None = Tables.settings()["file_column"]
@@ -98,9 +101,17 @@ class Label(Job):
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding)
 
+    def validate(self) -> None:
+        if self.preset and self.network.adapter:
+            raise InputError("--preset says how to adapt, but --adapter is adapted already")
+
     @property
     def files(self) -> tuple[Path, ...]:
         return ()  # it goes on with those that exist
+
+    @property
+    def adapter(self) -> Path:
+        return kept_adapter(self.out)
 
     @property
     def test(self) -> Path:

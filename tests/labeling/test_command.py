@@ -20,7 +20,7 @@ def fetched(address):
         return response.read()
 
 
-def test_it_adapts_once_and_opens_the_page(pile, table, tiny, sitting, monkeypatch):
+def test_it_adapts_once_and_opens_the_page(pile, table, tiny, sitting, dnc, monkeypatch):
     shown, opened, preparing = [], threading.Event(), Page.preparing
     monkeypatch.setattr(Page, "preparing", lambda *a: shown.append(a[1:]) or preparing(*a))
     monkeypatch.setattr("webbrowser.open", lambda address: opened.set())
@@ -33,6 +33,8 @@ def test_it_adapts_once_and_opens_the_page(pile, table, tiny, sitting, monkeypat
     second = sitting(pile, "--out", table, *tiny, "--no-browser")
     assert not opened.is_set()
     assert not any("unlabeled images" in line for line in second["log"])
+    other = dnc("label", pile, "--out", table, *tiny[:2], "--size", 24, "--no-browser")
+    assert "of another model or size" in other.refusal
     assert table.with_name("labels.adapter.safetensors").read_bytes() == kept
 
 
