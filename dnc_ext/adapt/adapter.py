@@ -34,7 +34,8 @@ def save_adapter(model: nn.Module, path: StrPath) -> None:
     Example:
         >>> save_adapter(model, "tiles.safetensors")
     """
-    archive.write(path, adapter_of(model).as_part())
+    with models.backbone_of(model).at_size(models.input_spec_of(model).size):  # as it is loaded
+        archive.write(path, adapter_of(model).as_part())
 
 
 def adapter_or_source(model: nn.Module) -> Adapter:

@@ -9,7 +9,7 @@ from dnc_ext import Adapters, AtomLinear, load_adapter, merge, prepare, save_ada
 from dnc_ext.errors import InputError
 from dnc_ext.layers import UpdatedLayer
 from dnc_ext.layers.fast_path import FastPath
-from dnc_ext.models.calling import features
+from dnc_ext.models import features, input_spec_of, record_input_spec
 
 TINY = {"img_size": 28, "patch_size": 7, "embed_dim": 32, "depth": 2, "num_heads": 2}
 
@@ -17,7 +17,9 @@ TINY = {"img_size": 28, "patch_size": 7, "embed_dim": 32, "depth": 2, "num_heads
 def transformer(name):
     torch.manual_seed(0)
     if name != "transformers":
-        return timm.create_model(name, num_classes=0, **TINY).eval()
+        model = timm.create_model(name, num_classes=0, **TINY).eval()
+        record_input_spec(model, input_spec_of(model, 28))
+        return model
     from transformers import Dinov2Config, Dinov2Model
 
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -101,3 +103,11 @@ def test_a_transformer_is_prepared_saved_switched_and_merged(name, method, tmp_p
     torch.testing.assert_close(features(FastPath(model), x), adapted, atol=1e-4, rtol=1e-4)
     source.load_state_dict(merge(model).state_dict())
     torch.testing.assert_close(features(source, x), adapted)
+
+
+def test_an_adapter_loads_whatever_size_the_transformer_had_when_it_was_saved(tmp_path):
+    source = timm.create_model("vit_tiny_patch16_224", num_classes=0, **TINY)
+    prepare(model := copy.deepcopy(source))
+    save_adapter(model, tmp_path / "a.safetensors")
+    assert model.pos_embed.equal(source.pos_embed)
+    assert load_adapter(source, tmp_path / "a.safetensors").patch_embed.img_size == (224, 224)
