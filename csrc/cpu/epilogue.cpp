@@ -8,6 +8,7 @@
 #include "activations.h"
 #include "conv_params.h"
 #include "parallel.h"
+#include "stages.h"
 
 namespace dnc::cpu::packed {
 namespace {
@@ -166,9 +167,11 @@ struct Backward {
   }
 };
 
+}  // namespace
+
 // grad_channels (3, channels) gets the gradients of the norm's weight and bias, and the
 // convolution's bias. Slabs of rows are summed apart, so the bits do not depend on the threads.
-DNC_KERNEL(epilogue_backward) {
+void epilogue_backward(const Arguments& args) {
   const Tensor& grad_y = args.tensor("grad_y");
   const int64_t channels = grad_y.size(3), rows = grad_y.size(0) * grad_y.size(1) * grad_y.size(2);
   const std::vector<float> scale = scales(args, channels);
@@ -201,8 +204,6 @@ DNC_KERNEL(epilogue_backward) {
     out[2 * channels + c] = total[width + c] * scale[c];
   }
 }
-
-}  // namespace
 
 Output::Output(const Tensor& map)
     : data(output<float>(map)),

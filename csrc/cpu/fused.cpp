@@ -3,8 +3,8 @@
 //   Backward, mix first:   G[p,k,c] = Σ_n dY[p,n]·A[n,c,k] serves both gradients:
 //                          dX[p+t,c] += Σ_k D[k,t]·G[p,k,c] and dD[k,t] = Σ G[p,k,c]·X[p+t,c].
 // Z and G exist for one tile of pixels and one panel of channels at a time, in the core's cache.
-#include "conv_params.h"
 #include "panel.h"
+#include "stages.h"
 
 namespace dnc::cpu {
 namespace {
@@ -178,6 +178,8 @@ void backward(const BackwardParams<T>& p, int threads) {
 }
 
 }  // namespace
+
+void fused_backward(const BackwardParams<float>& p, int threads) { backward(p, threads); }
 
 DNC_KERNEL(fused_forward) {
   if (args.tensor("x").dtype == DType::kFloat64) {

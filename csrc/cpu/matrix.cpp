@@ -3,6 +3,7 @@
 
 #include "conv_params.h"
 #include "packed_product.h"
+#include "rotation.h"
 
 namespace dnc::cpu {
 namespace {
@@ -10,8 +11,11 @@ namespace {
 using packed::kLine, packed::kStep, packed::kWide;
 
 template <class Product>
+constexpr bool kRotated = std::is_same_v<Product, Int8>;
+
+template <class Product>
 packed::Layout<Product> layout_of(int64_t depth, int64_t targets) {
-  return {1, round_up(depth, kColumnRun), targets};
+  return {1, round_up(depth, kRotated<Product> ? 64 : kColumnRun), targets};
 }
 
 // A slab of a left operand: its rows' units, and then their words.
@@ -31,6 +35,7 @@ void pack_panel(Matrix b, const packed::Layout<Product>& layout, float* panel) {
     transpose_panel(b.data, b.column_step, b.columns, b.rows, values, kWide);
   }
   std::fill(values + b.rows * kWide, values + layout.depth * kWide, 0.f);
+  if constexpr (kRotated<Product>) rotate_panel(values, layout.depth);
   packed::finish_panel(layout, values, panel);
 }
 
@@ -54,6 +59,10 @@ void pack_rows(Matrix a, const packed::Operands<Product>& to) {
           store(stage + r * kPitch + d, load(part.row(r) + d, part.columns - d));
         }
       }
+      part = {stage, part.rows, depth, kPitch};
+    }
+    if constexpr (kRotated<Product>) {
+      for (int64_t r = 0; r < part.rows; ++r) rotate_row(part.row(r), stage + r * kPitch, depth);
       part = {stage, part.rows, depth, kPitch};
     }
     for (int top = 0; top < part.rows; top += kRows) {

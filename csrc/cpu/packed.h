@@ -101,25 +101,26 @@ struct Phase {
   std::vector<Tap> taps;
 };
 
-// A convolution's options, as ops/packed/ lists them.
+// A convolution's options, as ops/packed/form.py gives them.
 struct Form {
   int kernel[2], stride[2], padding[2], dilation[2];
   int tile;  // the side of Winograd's tiles, or 0 for the direct form
   int product;
   bool backward;
 
-  explicit Form(const Arguments& args) : backward(args.integer("backward")) {
-    const auto& values = args.integers("form");
-    require(values.size() == 10, "a form has ten numbers");
+  explicit Form(const Arguments& args)
+      : tile(args.integer("tile")),
+        product(args.integer("product")),
+        backward(args.integer("backward")) {
     for (int axis = 0; axis < 2; ++axis) {
-      kernel[axis] = values[axis], stride[axis] = values[2 + axis];
-      padding[axis] = values[4 + axis], dilation[axis] = values[6 + axis];
+      const auto option = [&](const char* name) { return args.integers(name).at(axis); };
+      kernel[axis] = option("kernel_size"), stride[axis] = option("stride");
+      padding[axis] = option("padding"), dilation[axis] = option("dilation");
       require(kernel[axis] > 0 && stride[axis] > 0 && dilation[axis] > 0, "a step is not positive");
-      require(!values[8] || (kernel[axis] == 3 && stride[axis] == 1 && padding[axis] == 1 &&
-                             dilation[axis] == 1),
+      require(!tile || (kernel[axis] == 3 && stride[axis] == 1 && padding[axis] == 1 &&
+                        dilation[axis] == 1),
               "Winograd needs a 3x3 kernel with stride, padding and dilation 1");
     }
-    tile = values[8], product = values[9];
   }
 
   // Forward there is one. Backward there is one for each remainder of the stride, so that no
@@ -151,14 +152,6 @@ struct Form {
 
 template <class Scheme>
 constexpr int kPointsOf = Scheme::kFilter.kRows * Scheme::kFilter.kRows;
-
-template <class Body>
-void with_scheme(int tile, Body body) {
-  if (tile == 1) return body.template operator()<WholePixel>();
-  if (tile == 2) return body.template operator()<WholePair>();
-  require(tile == 4, "Winograd's tiles have the side 1, 2 or 4");
-  body.template operator()<FourOutputs>();
-}
 
 // Packed filters travel as int32, since their words need not be valid floats.
 inline float* words_of(const Tensor& filters, int64_t expected) {

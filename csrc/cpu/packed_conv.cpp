@@ -5,6 +5,7 @@
 // hands them to the epilogue. Only the source and the target reach main memory.
 #include "epilogue.h"
 #include "packed_product.h"
+#include "stages.h"
 
 namespace dnc::cpu::packed {
 namespace {
@@ -227,7 +228,7 @@ struct Schedule {
 };
 
 template <class Product, class Tiling>
-void convolve(const Tiling& tiling, const float* filters, int threads) {
+void run_pass(const Tiling& tiling, const float* filters, int threads) {
   constexpr int kPoints = Tiling::kPoints;
   const Pass& pass = tiling.pass;
   const Grid grid = tiling.grid;
@@ -303,7 +304,9 @@ void convolve(const Tiling& tiling, const float* filters, int threads) {
   });
 }
 
-DNC_KERNEL(packed_conv) {
+}  // namespace
+
+void convolve(const Arguments& args) {
   const Form form(args);
   const Tensor &source = args.tensor("source"), &target = args.tensor("target");
   const Tensor& packed = args.tensor("filters");
@@ -317,7 +320,7 @@ DNC_KERNEL(packed_conv) {
               "a small tile must hold the whole map");
       return with_scheme(form.tile, [&]<class Scheme>() {
         const int64_t size = Layout<Product>{kPointsOf<Scheme>, sources, targets}.size();
-        convolve<Product>(Winograd<Scheme>{pass}, words_of(packed, size), args.threads);
+        run_pass<Product>(Winograd<Scheme>{pass}, words_of(packed, size), args.threads);
       });
     }
     const std::vector<Phase> phases = form.phases();
@@ -326,11 +329,10 @@ DNC_KERNEL(packed_conv) {
     for (const Phase& phase : phases) {
       const Direct direct{pass, phase, form.backward ? kOne : form.stride,
                           form.backward ? form.stride : kOne};
-      convolve<Product>(direct, filters, args.threads);
+      run_pass<Product>(direct, filters, args.threads);
       filters += Layout<Product>{1, direct.depth, targets}.size();
     }
   });
 }
 
-}  // namespace
 }  // namespace dnc::cpu::packed

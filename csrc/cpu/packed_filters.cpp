@@ -1,5 +1,6 @@
 // Makes the filters of packed_conv.cpp: composes A·D, transforms, and narrows, a panel at a time.
 #include "packed.h"
+#include "stages.h"
 
 namespace dnc::cpu::packed {
 namespace {
@@ -160,7 +161,11 @@ void pack_direct(const Weights& w, const std::vector<Phase>& phases, const Tenso
   });
 }
 
-DNC_KERNEL(pack_filters) {
+DNC_KERNEL(pack_filters) { pack_filters(args); }
+
+}  // namespace
+
+void pack_filters(const Arguments& args) {
   const Form form(args);
   const Tensor &weight = args.tensor("weight"), &atoms = args.tensor("atoms");
   const Weights w{.data = weight.as<float>(),
@@ -181,5 +186,4 @@ DNC_KERNEL(pack_filters) {
   });
 }
 
-}  // namespace
 }  // namespace dnc::cpu::packed

@@ -1,20 +1,16 @@
 // A packed layer's two passes, each a few kernels in one launch. Between launches Python would run
 // on cold caches, for a fifth of a small step. What passes from kernel to kernel stays in scratch.
 #include "packed.h"
-
-namespace dnc {
-std::map<std::string, Kernel>& kernels();  // of registry.h
-}
+#include "stages.h"
 
 namespace dnc::cpu::packed {
 namespace {
 
 using Changes = std::initializer_list<std::pair<const char*, Arguments::Value>>;
-using Sizes = std::vector<int64_t>;
 
-void run(const char* kernel, Arguments args, Changes changes) {
+Arguments with(Arguments args, Changes changes) {
   for (const auto& [name, value] : changes) args.set(name, value);
-  kernels().at(kernel)(args);
+  return args;
 }
 
 // The filters that were given, or fresh ones.
@@ -22,7 +18,7 @@ Tensor filters_of(const Arguments& args, int64_t backward) {
   if (args.tensor("filters").data) return args.tensor("filters");
   const int64_t size = args.integer("packed_size");
   const Tensor filters{workspace<int32_t>(size), DType::kInt32, {size}};
-  run("pack_filters", args, {{"filters", filters}, {"backward", backward}});
+  pack_filters(with(args, {{"filters", filters}, {"backward", backward}}));
   return filters;
 }
 
@@ -35,50 +31,42 @@ void atoms_gradient(const Arguments& args, Tensor x, Tensor grad) {
     x_sample.shape[0] = grad_sample.shape[0] = count + 1;
     int32_t* const room = workspace<int32_t>(round_up(size(x), kLine) + size(grad));
     x_sample.data = room, grad_sample.data = room + round_up(size(x), kLine);
-    run("sample_images", args,
-        {{"grad", grad}, {"x_sample", x_sample}, {"grad_sample", grad_sample}});
+    sample_images(
+        with(args, {{"grad", grad}, {"x_sample", x_sample}, {"grad_sample", grad_sample}}));
     x = x_sample, grad = grad_sample;
   }
-  const Sizes& form = args.integers("form");
-  const bool narrow = BFloat16::kNative && args.integer("sample") && form.at(9);
-  const char* const winograd = narrow ? "winograd_backward_narrow" : "winograd_backward";
-  run(form.at(8) ? winograd : "fused_backward", args,
-      {{"x", x},
-       {"grad_y", grad},
-       {"grad_x", Tensor{}},
-       {"coefficients", args.tensor("weight")},
-       {"stride", Sizes{form[2], form[3]}},
-       {"padding", Sizes{form[4], form[5]}},
-       {"dilation", Sizes{form[6], form[7]}},
-       {"groups", int64_t{1}}});
+  const BackwardParams<float> p(with(
+      args,
+      {{"x", x}, {"grad_y", grad}, {"grad_x", Tensor{}}, {"coefficients", args.tensor("weight")}}));
+  if (!args.integer("tile")) return fused_backward(p, args.threads);
+  const bool narrow = BFloat16::kNative && args.integer("sample") && args.integer("product");
+  winograd_gradient(p, narrow, args.threads);
 }
 
 DNC_KERNEL(packed_forward) {
-  run("packed_conv", args,
-      {{"source", args.tensor("x")},
-       {"target", args.tensor("y")},
-       {"filters", filters_of(args, false)},
-       {"backward", int64_t{false}}});
+  convolve(with(args, {{"source", args.tensor("x")},
+                       {"target", args.tensor("y")},
+                       {"filters", filters_of(args, false)},
+                       {"backward", int64_t{false}}}));
 }
 
 // Without `grad_sum`, there was no epilogue. Other gradients that are None are not wanted.
 DNC_KERNEL(packed_backward) {
   const bool epilogue = args.tensor("grad_sum").data;
-  if (epilogue) run("epilogue_backward", args, {});
+  if (epilogue) epilogue_backward(args);
   const Tensor& grad = args.tensor(epilogue ? "grad_sum" : "grad_y");
   if (args.tensor("grad_atoms").data) atoms_gradient(args, args.tensor("x"), grad);
   if (!args.tensor("grad_x").data) return;
-  run("packed_conv", args,
-      {{"source", grad},
-       {"target", args.tensor("grad_x")},
-       {"filters", filters_of(args, true)},
-       {"backward", int64_t{true}},
-       {"activation", int64_t{0}},
-       {"bias", Tensor{}},
-       {"norm_weight", Tensor{}},
-       {"mean", Tensor{}},
-       {"residual", Tensor{}},
-       {"trace", Tensor{}}});
+  convolve(with(args, {{"source", grad},
+                       {"target", args.tensor("grad_x")},
+                       {"filters", filters_of(args, true)},
+                       {"backward", int64_t{true}},
+                       {"activation", int64_t{0}},
+                       {"bias", Tensor{}},
+                       {"norm_weight", Tensor{}},
+                       {"mean", Tensor{}},
+                       {"residual", Tensor{}},
+                       {"trace", Tensor{}}}));
 }
 
 }  // namespace

@@ -120,8 +120,9 @@ struct Int16 : Integers<2> {
 };
 
 // Each row and each column is scaled to the largest value 127. That errs by a few percent, so it
-// serves only a gradient that is an estimate anyway. The instruction takes rows as unsigned, so
-// they are raised by kLift, and each column holds what takes that out again.
+// serves a gradient that is an estimate anyway, or layers that were found to bear it. The
+// instruction takes rows as unsigned, so they are raised by kLift, and each column holds what takes
+// that out again.
 struct Int8 : Integers<4> {
   static constexpr int kLift = 128;
 
@@ -140,6 +141,11 @@ struct Int8 : Integers<4> {
 #if defined(DNC_AVX512) && defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(l) : "v"(a), "v"(low));
     asm("vpdpbusd %2, %1, %0" : "+v"(r) : "v"(a), "v"(high));
+#elif defined(DNC_AVX512) || defined(DNC_AVX2)
+    typedef int16_t Halves __attribute__((vector_size(kVectorBytes)));
+    const auto odd = [](Words x) { return (Words)((Halves)x >> 8); };
+    Int16::add(l, r, a & 0x00ff00ff, odd(low << 8), odd(high << 8));
+    Int16::add(l, r, a >> 8 & 0x00ff00ff, odd(low), odd(high));
 #else
     _Pragma("GCC unroll 1") for (int i = 0; i < 4; ++i, a <<= 8, low <<= 8, high <<= 8) {
       l += (Sum)(a >> 24) * ((Sum)low >> 24), r += (Sum)(a >> 24) * ((Sum)high >> 24);
@@ -173,12 +179,12 @@ void with_one_of(int64_t index, auto body) {
   ((index-- == 0 ? body.template operator()<Products>() : void()), ...);
 }
 
-// For the index of a name in ops/packed/'s PRODUCTS.
-void with_product(int64_t index, auto body) { with_one_of<Float32, BFloat16, Int16>(index, body); }
-
-// The same for a pass that may be backward, where the next index is Int8.
+// For the index of a name in ops/precision.py's PRODUCTS.
 void with_any_product(int64_t index, auto body) {
   with_one_of<Float32, BFloat16, Int16, Int8>(index, body);
 }
+
+// The same for a kernel that has no 8-bit form.
+void with_product(int64_t index, auto body) { with_one_of<Float32, BFloat16, Int16>(index, body); }
 
 }  // namespace dnc::cpu

@@ -12,6 +12,7 @@
 #include "arguments.h"
 #include "parallel.h"
 #include "simd.h"
+#include "stages.h"
 
 namespace dnc::cpu {
 namespace {
@@ -68,7 +69,11 @@ struct Batch {
   }
 };
 
-DNC_KERNEL(sample_images) {
+DNC_KERNEL(sample_images) { sample_images(args); }
+
+}  // namespace
+
+void sample_images(const Arguments& args) {
   const Batch x(args.tensor("x"), args.tensor("x_sample"));
   const Batch grad(args.tensor("grad"), args.tensor("grad_sample"));
   std::vector<double> weights = x.measure(true, args.threads);
@@ -84,8 +89,6 @@ DNC_KERNEL(sample_images) {
                    [=](float value) { return value * choice.factor; });
   });
 }
-
-}  // namespace
 
 // Systematic sampling. Those that weigh more than a place's share are sure to be taken.
 std::vector<Choice> choose(std::vector<double> weights, size_t count) {

@@ -110,4 +110,12 @@ DNC_INLINE void transform(Read read, Write write) {
   }
 }
 
+// Calls body.operator()<Scheme>() for a map whose longer side is this. A tiny one is a single tile.
+template <class Body>
+void with_scheme(int64_t side, Body body) {
+  if (side == 1) return body.template operator()<WholePixel>();
+  if (side == 2) return body.template operator()<WholePair>();
+  body.template operator()<FourOutputs>();
+}
+
 }  // namespace dnc::cpu

@@ -34,7 +34,8 @@ def embed(
         images: An image set, a Dataset, a DataLoader or a list of paths.
         size: The input's side. By default, the one that the model was adapted or pretrained at.
         batch_size: By default, what suits the model's device.
-        precision: "float32", "bfloat16", or "auto" for the device's fastest products.
+        precision: "float32", "bfloat16", "auto" for the device's fastest products within 1%, or
+            "int8" for 8 bits where the processor gains by them, within about 5%.
         progress: Whether to show a bar.
 
     Returns:

@@ -49,8 +49,8 @@ def rehearse(run: Callable[[Tensor], Any], model: nn.Module, x: Tensor) -> list[
             return None
 
 
-def difference(found: list[Tensor] | None, true: list[Tensor]) -> float:
-    """The largest relative error of an output, as a whole or in its median channel.
+def difference(found: list[Tensor] | None, true: list[Tensor], by_channel: bool = True) -> float:
+    """The largest relative error of an output, as a whole or, `by_channel`, in its median one.
 
     The median shows what one huge channel would hide. A NaN counts as an infinite error.
     """
@@ -61,7 +61,8 @@ def difference(found: list[Tensor] | None, true: list[Tensor]) -> float:
         ours, plain = (torch.atleast_2d(t.cpu().float()).movedim(1, 0).flatten(1) for t in pair)
         if not ours.equal(plain):
             gaps, sizes = (ours - plain).norm(dim=1), plain.norm(dim=1)
-            errors += [float(gaps.norm() / sizes.norm()), float((gaps / sizes)[sizes > 0].median())]
+            errors.append(float(gaps.norm() / sizes.norm()))
+            errors += [float((gaps / sizes)[sizes > 0].median())] * by_channel
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 

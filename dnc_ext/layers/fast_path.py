@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,20 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from dnc_ext.layers.atom_conv import AtomConv2d
+from dnc_ext.layers.blocks import Block, TransformerBlock
 from dnc_ext.layers.chains import Chains
 from dnc_ext.layers.comparing import difference, rehearse, sample_of
+from dnc_ext.layers.narrowing import MEASURED_IMAGES, bearing_bytes
 from dnc_ext.layers.program import Program
 from dnc_ext.layers.recognising import recognised
 from dnc_ext.layers.replacing import is_watched
 from dnc_ext.layers.shadow import Shadow
-from dnc_ext.layers.steps import Packing
-from dnc_ext.layers.tracing import UntraceableError, trace
-from dnc_ext.ops.precision import packs_products, resolve_precision
-from dnc_ext.settings import PRECISION
+from dnc_ext.layers.steps import Packing, run_alone
+from dnc_ext.layers.tracing import UntraceableError, cuts_patches, is_packable, trace
+from dnc_ext.ops.precision import multiplies_bytes, packs_products, resolve_precision
+from dnc_ext.settings import ENCODING_PRECISION
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # The relative error that a graph may have. The coarse one is for 16-bit integers and a GPU's TF32.
 FINE_TOLERANCE, COARSE_TOLERANCE, HALF_TOLERANCE = 1e-3, 1e-2, 5e-2
+NO_NORMS = "it calls no BatchNorm2d in eval mode that is free of hooks"
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,7 @@ class FastPath(nn.Module):
 
     A graph is first compared with the model, on a sample of the first batch of each image size.
     If its integers are too coarse it runs in float32, and if it still differs, the model runs.
+    With "int8", the first images also decide which layers keep 16 bits.
     The model's modules are shared and left as they are; those with hooks run as themselves.
     `estimate` lets gradients come from narrower products, and the atoms' from part of the batch.
     `fixed` promises that nothing writes to the weights while this lives, so they are read once.
@@ -55,7 +60,7 @@ class FastPath(nn.Module):
         fixed: bool = False,
     ) -> None:
         super().__init__()
-        PRECISION.require("precision", precision)
+        ENCODING_PRECISION.require("precision", precision)
         self.model, self.training = model, model.training
         self._asked, self._packing = precision, Packing(estimate, fixed)
         self._state: list[tuple[Any, ...]] = []
@@ -69,9 +74,10 @@ class FastPath(nn.Module):
 
     @property
     def precision(self) -> str:
-        """The type of the products' operands: "float32", "bfloat16", "float16" or "int16"."""
+        """The type of the products' operands: "float32", "bfloat16", "float16" or "int16"; or
+        "int8", once any layer has been given that."""
         self._refresh()
-        return self._precision
+        return "int8" if self._packing.in_bytes and self._precision == "int16" else self._precision
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,6 +104,8 @@ class FastPath(nn.Module):
         if self._program is not None and case not in self._compared and x.numel():
             self._compare(self._program, x)
             self._compared.add(case)
+            if self._asked == "int8" and not torch.is_grad_enabled():
+                self._narrow(x[:MEASURED_IMAGES])
         self._packing.ran = {}
         if torch.is_grad_enabled() or not self._trained:
             self._ran, self._trained = self._packing.ran, torch.is_grad_enabled()
@@ -140,6 +148,22 @@ class FastPath(nn.Module):
         if error("float32") > (HALF_TOLERANCE if sample.element_size() == 2 else tolerance):
             self._give_up("its graph does not give the same result")
 
+    def _narrow(self, x: Tensor) -> None:
+        """Gives 8 bits to the layers that bear them on these images, if that is faster here."""
+        packing, program = self._packing, self._program
+        if program is None or packing.precision != "int16" or not multiplies_bytes():
+            return
+        packing.in_bytes, packing.candidates, packing.ran = frozenset(), {}, {}
+        if not (true := rehearse(program, self.model, x)):
+            return
+
+        def error(layers: frozenset[nn.Module]) -> float:
+            packing.in_bytes = layers
+            return difference(rehearse(program, self.model, x), true, by_channel=False)
+
+        packing.in_bytes = bearing_bytes(list(packing.candidates), error)
+        log.debug(f"{len(packing.in_bytes)} of {len(packing.candidates)} layers take 8 bits")
+
     def _give_up(self, reason: str) -> None:
         log.debug(f"Running the model as it is, since {reason}")
         self._program, self._coverage = None, Coverage(0, reason)
@@ -159,7 +183,7 @@ class FastPath(nn.Module):
             return
         precision = resolve_precision(self._asked, first.device)
         packs = first.dtype == torch.float32 and packs_products(precision, first.device)
-        if not (packs and (self._trace(packs=True) or self._shadow())):
+        if not (packs and self._pack()):
             self._trace(packs=False)  # a shallower graph may yet be traceable
         self._state, self._compared = state, set()
         self._settle(precision)
@@ -174,13 +198,26 @@ class FastPath(nn.Module):
             self._packing.precision, self._autocast = "float32", DTYPES[self._precision]
         self._dtype = torch.float32 if self._state[0][0].type == "cpu" else self._autocast
 
-    def _shadow(self) -> bool:
-        """A model that has no graph may yet have blocks that we know."""
-        if blocks := list(filter(None, map(recognised, self.model.modules()))):
-            forwards = {block.module: partial(block.run, self._packing) for block in blocks}
-            self._program = Shadow(self.model, forwards)
-            self._coverage = Coverage(0, self._coverage.refusal, sum(b.layers for b in blocks))
+    def _pack(self) -> bool:
+        """A transformer needs no graph, which would fix its size. Other models may have none."""
+        blocks = list(filter(None, map(recognised, self.model.modules())))
+        if not any(isinstance(block, TransformerBlock) for block in blocks) and self._trace(True):
+            return True
+        if blocks:
+            self._shadow(blocks)
         return bool(blocks)
+
+    def _shadow(self, blocks: list[Block]) -> None:
+        """Runs the model's own code, but for these blocks and the packable layers outside them."""
+        inside = {module for block in blocks for module in block.module.modules()}
+        outside = (module for module in self.model.modules() if module not in inside)
+        layers = [module for module in outside if is_packable(module) or cuts_patches(module)]
+        forwards: dict[nn.Module, Callable[..., Any]] = {
+            **{block.module: partial(block.run, self._packing) for block in blocks},
+            **{layer: partial(run_alone, self._packing, layer) for layer in layers},
+        }
+        self._program = Shadow(self.model, forwards)
+        self._coverage = Coverage(0, NO_NORMS, len(layers) + sum(block.layers for block in blocks))
 
     def _trace(self, packs: bool) -> bool:
         self._program = None
@@ -190,9 +227,7 @@ class FastPath(nn.Module):
             self._coverage = Coverage(0, str(error))
             return False
         chains = Chains(holder, graph, self._packing, packs)
-        refusal = (
-            None if chains.norms else "it calls no BatchNorm2d in eval mode that is free of hooks"
-        )
+        refusal = None if chains.norms else NO_NORMS
         self._coverage = Coverage(chains.norms, refusal, chains.packed)
         if chains.norms or chains.packed:
             self._program = Program(holder, graph)

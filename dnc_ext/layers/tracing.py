@@ -16,8 +16,7 @@ from dnc_ext.layers.atom_linear import AtomLinear, AtomPointwise
 from dnc_ext.layers.recognising import recognised
 from dnc_ext.layers.replacing import is_timms, is_watched
 from dnc_ext.layers.updated import UpdatedLayer
-
-LEAST_CHANNELS = 8  # fewer do not fill a vector
+from dnc_ext.ops.conv.cpu import LEAST_CHANNELS
 
 
 class UntraceableError(Exception):
@@ -35,6 +34,16 @@ def is_packable(module: Any) -> bool:
     else:
         return False
     return min(channels) >= LEAST_CHANNELS and not is_watched(module)
+
+
+def cuts_patches(module: Any) -> bool:
+    """A transformer's first convolution, which `packed_conv` can run despite its few channels."""
+    return (
+        type(module) is nn.Conv2d
+        and module.stride == module.kernel_size
+        and (module.padding, module.dilation, module.groups) == ((0, 0), (1, 1), 1)
+        and not is_watched(module)
+    )
 
 
 def is_frozen_norm(module: nn.Module) -> bool:

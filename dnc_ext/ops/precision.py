@@ -8,10 +8,16 @@ from dnc_ext.ops import native
 from dnc_ext.ops.build import targets
 from dnc_ext.ops.private_torch import can_use_amx
 
+PRODUCTS = ("float32", "bfloat16", "int16", "int8")  # of the CPU kernels, which take the index
+INT16, INT8 = PRODUCTS.index("int16"), PRODUCTS.index("int8")
+
 
 def resolve_precision(name: str, device: torch.device) -> str:
-    """The type of the products' operands: "float32", "bfloat16", "float16" or "int16"."""
-    if name != "auto":
+    """The type of the products' operands: "float32", "bfloat16", "float16" or "int16".
+
+    "int8" starts as "auto" does. The fast path then finds the layers that bear 8 bits.
+    """
+    if name not in ("auto", "int8"):
         return name
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
@@ -25,7 +31,7 @@ def packs_products(precision: str, device: torch.device) -> bool:
     """Whether our packed kernels multiply at this resolved precision, and not torch's."""
     return (
         native.backend(device) == "cpu"
-        and not (precision == "bfloat16" and _has_matrix_unit())
+        and not (precision == "bfloat16" and has_matrix_unit())
         and native.available(device)
     )
 
@@ -36,6 +42,6 @@ def multiplies_bytes() -> bool:
     return targets.cpu_isa() in ("avx512_vnni", "avx512_bf16")
 
 
-def _has_matrix_unit() -> bool:
+def has_matrix_unit() -> bool:
     """Intel's AMX, which oneDNN uses for bfloat16. ATEN_CPU_CAPABILITY can rule it out."""
     return targets.cpu_isa().startswith("avx512") and can_use_amx()

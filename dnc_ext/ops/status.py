@@ -11,6 +11,7 @@ from dnc_ext.ops.build import targets
 from dnc_ext.ops.conv import card, timings, tuner
 from dnc_ext.ops.conv.kernel import ConvShape
 from dnc_ext.ops.conv.table import COMPOSED, choose
+from dnc_ext.ops.packed.form import DIRECT, WINOGRAD
 
 _EXAMPLES = {  # channels in and out, size, kernel, stride, groups
     "3x3, 64 channels": (64, 64, 56, 3, 1, 1),
@@ -54,12 +55,15 @@ def _backend(name: str, build_now: bool) -> dict[str, str]:
     except BuildError as error:
         library, usable = f"unavailable: {error}", False
     device = torch.device("cuda:0" if name == "cuda" else name)
-    dtype = torch.bfloat16 if name == "cuda" else torch.float32  # what conform trains in
+    precision = "float32" if targets.cpu_isa() == "portable" else "int16"
+    dtype = torch.bfloat16 if name == "cuda" else getattr(torch, precision)  # as conform trains
     entries = {"library": library}
     for title, (c, n, size, k, stride, groups) in _EXAMPLES.items():
         pairs = (stride, stride), (k // 2, k // 2), (1, 1)
         shape = ConvShape(128, c, n, (size, size), (k, k), k * k, *pairs, groups, dtype)
         plan = choose(shape, device) if usable else COMPOSED
+        if plan.forward in (DIRECT, WINOGRAD):  # a job keeps a packed layer for both passes
+            plan = plan._replace(backward=plan.forward)
         entries[title] = f"{plan.forward} forward, {plan.backward} backward"
     return entries
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from dnc_ext.ops import native
 from dnc_ext.ops.conv.kernel import out_side
 from dnc_ext.ops.norm import Window, empty_map, rows
-from dnc_ext.ops.packed.form import PRODUCTS
+from dnc_ext.ops.precision import PRODUCTS
 from dnc_ext.ops.registration import operator
 
 Pair = tuple[int, ...]

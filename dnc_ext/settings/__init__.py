@@ -44,6 +44,7 @@ def one_of(*names: str) -> Rule:
 ANY = Rule("anything", lambda value: True)
 COUNT, SEED, EPISODES = between(1, 10**9), between(0, 2**32 - 1), between(2, 10**5)
 BATCH, PRECISION = between(2, 2**16), one_of("auto", "float32", "bfloat16")
+ENCODING_PRECISION = one_of("auto", "float32", "bfloat16", "int8")  # nothing trains in 8 bits
 POSITIVE = Rule("a positive number", lambda value: 0 < value < math.inf)
 PENALTY = Rule("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
 SHARE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)

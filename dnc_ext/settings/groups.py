@@ -6,6 +6,7 @@ from dnc_ext.errors import InputError
 from dnc_ext.settings import (
     BATCH,
     COUNT,
+    ENCODING_PRECISION,
     MOST_IMAGES,
     PENALTY,
     POSITIVE,
@@ -102,7 +103,11 @@ PLAIN_TABLES = group(Tables, without=["group_column", "multi_label"])
 class Encoding(Record):
     """How images become features."""
 
-    precision: str = flag("float32", "float32, bfloat16, or auto for the fastest.", PRECISION)
+    precision: str = flag(
+        "float32",
+        "float32, bfloat16, auto (fast, within 1%) or int8 (within 5%).",
+        ENCODING_PRECISION,
+    )
     no_cache: bool = flag(False, "Neither use nor keep the images' features in the cache.")
     skip_bad: bool = SKIP_BAD
 

@@ -7,8 +7,8 @@ import timm
 import torch
 from torch import nn
 
-from dnc_ext import prepare
-from dnc_ext.layers import blocks
+from dnc_ext import embed, prepare
+from dnc_ext.layers import blocks, fast_path, narrowing
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models import backbone_of, features
 from tests.layers.test_atom_linear import TINY, train_a_little, transformer
@@ -106,3 +106,48 @@ def test_a_forward_without_a_graph_still_stores_its_attributes():
     assert fast(torch.randn(2, 3, 28, 28)) is model.last
     assert fast.kernels["packed_chain"] == 8
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("side", [28, 31])
+def test_the_patches_are_cut_by_a_packed_layer(side):
+    model = model_of("transformers")
+    fast, x = FastPath(model), torch.randn(2, 3, side, side, requires_grad=True)
+    found, true = (features(network, x) for network in (fast, model))
+    assert fast.kernels["packed_direct"] == 1
+    assert relative(found, true) < 1e-5
+    assert relative(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (found, true))) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["dinov2", "convnext", "resnet"])
+@torch.no_grad()
+def test_8_bits_go_to_as_many_layers_as_the_tolerance_allows(name, monkeypatch):
+    """Where the processor lacks the instruction, the kernels run a model of it."""
+    model = timm.create_model("test_resnet").eval() if name == "resnet" else model_of(name)
+    x, errors = torch.randn(4, 3, 28, 28), []
+    if FastPath(model, "auto").precision != "int16":
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(fast_path, "multiplies_bytes", lambda: False)
+    wide = FastPath(model, "auto")(x)
+    assert FastPath(model, "int8")(x).equal(wide)
+    monkeypatch.setattr(fast_path, "multiplies_bytes", lambda: True)
+    for _ in range(2):  # all the layers, and then some
+        fast = FastPath(model, "int8", fixed=True)
+        errors.append(relative(fast(x), wide))
+        assert fast.precision == "int8"
+        assert 0 < errors[-1] <= narrowing.BYTE_TOLERANCE
+        monkeypatch.setattr(narrowing, "BYTE_TOLERANCE", 0.7 * float(errors[0]))
+
+
+def test_the_layers_that_keep_16_bits_are_the_sensitive_ones():
+    errors = [0.001] * 24
+    errors[5], errors[20] = 0.2, float("inf")
+    taken = narrowing.bearing_bytes(
+        range(24), lambda some: sum(errors[i] ** 2 for i in some) ** 0.5
+    )
+    assert set(range(24)) - taken == {4, 5, 20, 21}
+
+
+def test_embed_takes_8_bits():
+    model, images = model_of("dinov2"), list(torch.randint(256, (5, 3, 28, 28), dtype=torch.uint8))
+    found, true = (embed(model, images, size=28, precision=p) for p in ("int8", "float32"))
+    assert relative(found, true) < 0.05

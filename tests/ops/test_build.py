@@ -258,7 +258,7 @@ def test_info_tells_built_from_unbuilt(request):
     request.getfixturevalue("cache")
     report = status()["cpu"]
     assert report["library"].startswith("not built yet")
-    assert report["3x3, 64 channels"] == "winograd forward, winograd backward"
+    assert report["3x3, 64 channels"] == "packed_winograd forward, packed_winograd backward"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")

@@ -1,6 +1,5 @@
 """Each CPU convolution kernel against torch's convolution in float64."""
 
-import dataclasses
 from pathlib import Path
 
 import pytest
@@ -8,9 +7,8 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dnc_ext.ops import build, native
-from dnc_ext.ops.build import targets
-from dnc_ext.ops.conv import table
+from dnc_ext import AtomConv2d
+from dnc_ext.ops.conv import cpu, table
 from dnc_ext.ops.conv.kernel import Backward, ConvShape
 
 KERNELS = table.KERNELS["cpu"]
@@ -43,7 +41,7 @@ def check(name, shape, need_x=True, need_atoms=True):
     expected = expected.permute(0, 2, 3, 1)
     expected.backward(grad_y.double())
     wanted = expected, x.grad if need_x else None, atoms.grad if need_atoms else None
-    tolerance = 1e-12 if shape.dtype == torch.float64 else 3e-5 if name == "winograd" else 1e-5
+    tolerance = 1e-12 if shape.dtype == torch.float64 else 3e-5 if "winograd" in name else 1e-5
     for result, reference in zip((y, *grads), wanted, strict=True):
         assert (result is None) == (reference is None)
         if reference is not None:
@@ -58,13 +56,14 @@ CASES = [
     ("fused", make_shape(2, 40, 72, 15, (2, 5), 7, (2, 1), (3, 0), (2, 3), groups=2)),
     ("fused", make_shape(2, 6, 6, 9, 7, 49, padding=3, groups=6)),
     ("fused", make_shape(2, 19, 21, 6, 1, 2, padding=0)._replace(dtype=torch.float64)),
-    ("winograd", make_shape(2, 64, 64, 8)),
-    ("winograd", make_shape(7, 70, 131, (17, 19), m=12)),
-    ("winograd", make_shape(3, 130, 33, (1, 3), m=4)),
-    ("winograd", make_shape(600, 65, 17, 2)),
-    ("winograd", make_shape(3, 1, 5, (2, 1), m=1)),
-    ("winograd", make_shape(9, 80, 48, 1)),
-    ("winograd", make_shape(5, 7, 8, 11)),  # one panel, so threads split the tiles
+    ("packed_winograd", make_shape(2, 64, 64, 8)),
+    ("packed_winograd", make_shape(7, 80, 144, (17, 19), m=12)),
+    ("packed_winograd", make_shape(3, 144, 48, (1, 3), m=4)),
+    ("packed_winograd", make_shape(600, 80, 16, 2)),
+    ("packed_winograd", make_shape(9, 80, 48, 1, m=1)),
+    ("packed_winograd", make_shape(5, 16, 16, 11)),  # one panel, so threads split the tiles
+    ("packed_direct", make_shape(3, 33, 35, (9, 11), stride=2)),
+    ("packed_direct", make_shape(3, 1, 5, (2, 1), m=1)),
     ("depthwise", make_shape(2, 40, 40, (30, 15), 7, 49, padding=3, groups=40)),
     ("depthwise", make_shape(3, 33, 33, 32, 5, 9, stride=2, padding=2, groups=33)),
     ("depthwise", make_shape(1, 3, 3, (9, 20), (2, 9), 5, (3, 1), (4, 0), (2, 2), groups=3)),
@@ -80,7 +79,7 @@ def test_matches_float64(name, shape, threads):
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("needs", [(True, False), (False, True)])
 def test_one_gradient_alone(name, needs):
-    check(name, make_shape(2, 20, 20, 5, groups=20 if name == "depthwise" else 1), *needs)
+    check(name, make_shape(2, 16, 16, 5, groups=16 if name == "depthwise" else 1), *needs)
 
 
 def pairs(low, high):
@@ -99,9 +98,10 @@ def pairs(low, high):
 def test_random_shapes(name, batch, channels, size, m, options):
     kernel, stride, padding, dilation, groups = options
     c, n = channels
-    if name == "winograd":
-        shape = make_shape(batch, c, n, size, m=m)
+    if name == "packed_winograd":
+        shape = make_shape(batch, 16 * (1 + c % 5), 16 * (1 + n % 5), size, m=m)
     else:
+        groups = 1 if name == "packed_direct" else groups
         c, n, groups = (c, c, c) if name == "depthwise" else (c * groups, n * groups, groups)
         shape = make_shape(batch, c, n, size, kernel, m, stride, padding, dilation, groups)
     assume(min(shape.out_size) >= 1)
@@ -122,9 +122,9 @@ def test_gradients_repeat_bit_for_bit(name, threads):
 @pytest.mark.parametrize("threads", [5], indirect=True)
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_small_layer_ends_none_of_torchs_threads(name, threads):
-    shape = make_shape(1, 8, 8, 4, groups=8) if name == "depthwise" else make_shape(1, 8, 33, 4)
-    weights = torch.randn(9, 3, 3), torch.randn(shape.out_channels, 8 // shape.groups, 9)
-    x, seen = torch.randn(1, 4, 4, 8), []
+    shape = make_shape(1, 16, 16, 4, groups=16 if name == "depthwise" else 1)
+    weights = torch.randn(9, 3, 3), torch.randn(shape.out_channels, 16 // shape.groups, 9)
+    x, seen = torch.randn(1, 4, 4, 16), []
     for _ in range(2):
         torch.ones(1 << 18)  # on all the threads
         seen.append(set(THREADS.iterdir()))
@@ -132,17 +132,23 @@ def test_a_small_layer_ends_none_of_torchs_threads(name, threads):
     assert seen[1] <= seen[0]
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
-def test_every_vector_width(vector_bytes, monkeypatch):
-    """The tilings of the portable form, AVX2 and AVX-512, whichever of them this CPU has."""
-    if vector_bytes == {"portable": 16, "avx2": 32}.get(targets.cpu_isa(), 64):
-        pytest.skip("the other tests run this width")
-    target = targets.cpu_target("portable" if vector_bytes == 16 else targets.cpu_isa())
-    target = dataclasses.replace(
-        target,
-        sources=tuple(source for source in target.sources if source.stem in NATIVE),
-        compile=(*target.compile, "-O1", f"-DDNC_VECTOR_BYTES={vector_bytes}", "-Wno-psabi"),
-    )
-    monkeypatch.setitem(native.found.libraries, "cpu", build.import_library(build.build(target)))
+def check_each_kernel():
+    """For the builds of other processors."""
     for name, shape in CASES:
-        check(name, shape)
+        check(name, shape._replace(batch=min(shape.batch, 3)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_lone_layer_is_packed_under_autocast_too(dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "has_matrix_unit", lambda: False)
+    layer, x = AtomConv2d(32, 48, 3, padding=1), torch.randn(2, 32, 9, 9, requires_grad=True)
+    with torch.autocast("cpu", dtype):
+        y = layer(x)
+    assert (y.dtype, layer.plan) == (dtype, ("packed_winograd", "packed_winograd"))
+    expected = torch.conv2d(x.double(), layer.weight.double(), layer.bias.double(), padding=1)
+    found, wanted = (
+        (out, *torch.autograd.grad(out.double().square().sum(), (x, layer.atoms)))
+        for out in (y, expected)
+    )
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert (ours - theirs).norm() < 5e-3 * theirs.norm()

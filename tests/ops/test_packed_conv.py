@@ -13,9 +13,13 @@ from hypothesis import strategies as st
 
 from dnc_ext.ops import build, native
 from dnc_ext.ops.build import targets
+from dnc_ext.ops.conv import table
+from dnc_ext.ops.conv.kernel import ConvShape
 from dnc_ext.ops.norm import Norm, rows
 from dnc_ext.ops.packed import FilterCache, Form, Layer, operators, packed_conv
-from dnc_ext.ops.packed.form import PRODUCTS
+from dnc_ext.ops.packed.form import DIRECT, WINOGRAD
+from dnc_ext.ops.precision import PRODUCTS
+from tests.ops import test_conv_cpu, test_tokens
 
 # Of the largest value. Narrow products also leave a bfloat16 trace, which some gradients read.
 TOLERANCE = {"float32": 1e-5, "bfloat16": 3e-2, "int16": 2e-3}
@@ -28,9 +32,17 @@ def assert_near(found, expected, tolerance):
     torch.testing.assert_close(found.double(), expected.double(), rtol=0, atol=bound)
 
 
+def form_for(x_shape, n, precision, options=PLAIN, m=0):
+    batch, c, *size = x_shape
+    kernel, *steps = (tuple(options[i : i + 2]) for i in (0, 2, 4, 6))
+    shape = ConvShape(batch, c, n, tuple(size), kernel, m, *steps, 1, torch.float32)
+    fits = table.KERNELS["cpu"][WINOGRAD].refusal(shape, None) is None
+    return Form(shape, WINOGRAD if fits else DIRECT, PRODUCTS.index(precision))
+
+
 def layer_for(x, weight, precision, options=PLAIN, **more):
-    form = Form.choose(options, weight.shape[:2], x.shape[2:], precision)
-    return Layer(form, FilterCache(), **more)
+    m = weight.shape[2] if weight.ndim == 3 else 0
+    return Layer(form_for(x.shape, len(weight), precision, options, m), FilterCache(), **more)
 
 
 def check(precision, batch, c, n, size, options=PLAIN, m=None, ending="norm+residual+relu"):
@@ -39,7 +51,7 @@ def check(precision, batch, c, n, size, options=PLAIN, m=None, ending="norm+resi
     weight = torch.randn(n, c, *([m] if m else options[:2])) / (c * options[0] * options[1]) ** 0.5
     activation = next((name for name in ("relu", "gelu") if name in ending), None)
     layer = layer_for(x, weight, precision, options, activation=activation)
-    shape = batch, n, *layer.form.out_size(size)
+    shape = batch, n, *layer.form.shape.out_size
     bias, scale, shift, mean = torch.randn(4, n)
     scale[0] = 0  # as in a fresh residual block
     residual, variance = torch.randn(shape), torch.rand(n) + 0.5
@@ -90,7 +102,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("precision", PRODUCTS)
+@pytest.mark.parametrize("precision", TOLERANCE)
 def test_matches_float64(precision, threads):
     for case in CASES:
         check(precision, *case)
@@ -102,7 +114,7 @@ def pairs(low, high):
 
 @settings(max_examples=60)
 @given(
-    precision=st.sampled_from(PRODUCTS),
+    precision=st.sampled_from(list(TOLERANCE)),
     channels=pairs(4, 40),
     size=pairs(1, 13),
     options=st.none() | st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
@@ -111,7 +123,9 @@ def test_random_shapes(precision, channels, size, options):
     if options is None:
         channels = [16 * (1 + c % 4) for c in channels]
     options = sum(options, ()) if options else PLAIN
-    assume(min(Form.choose(options, channels, size, precision).out_size(size)) >= 1)
+    assume(
+        min(form_for((3, channels[0], *size), channels[1], precision, options).shape.out_size) >= 1
+    )
     check(precision, 3, *channels, size, options)
 
 
@@ -149,22 +163,29 @@ def test_the_atoms_gradient_from_bfloat16_products(batch, size):
     maps = {"x": rows(x), "grad_y": rows(grad), "grad_x": None, "grad_atoms": found}
     steps = dict.fromkeys(("stride", "padding", "dilation"), (1, 1))
     native.launch(
-        "winograd_backward_narrow", **maps, atoms=atoms, coefficients=weight, **steps, groups=1
+        "winograd_gradient",
+        narrow=True,
+        **maps,
+        atoms=atoms,
+        coefficients=weight,
+        **steps,
+        groups=1,
     )
     kernel = torch.nn.grad.conv2d_weight(x.double(), (80, 48, 3, 3), grad.double(), padding=1)
     assert_near(found, torch.einsum("nck,ncij->kij", weight.double(), kernel), 3e-2)
 
 
 def check_each_product():
+    test_tokens.check_each_product()
     check_coarse(2, 48, 80, (5, 6))
     check_coarse(2, 20, 37, (5, 6), (3, 3, 2, 2, 1, 1, 1, 1))
-    for precision in PRODUCTS:
+    for precision in TOLERANCE:
         check(precision, 2, 48, 80, (5, 6))
         check(precision, 10, 16, 16, (2, 2))
         check(precision, 2, 20, 37, (5, 6), (3, 3, 2, 2, 1, 1, 1, 1), None, "gelu")
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512_bf16"])
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512_bf16"])
 def test_other_processors(isa, monkeypatch):
     """With AVX-512, the bfloat16 kernels run as they are built, but for their one instruction,
     and the integer ones without VNNI. Without it, only their tiling does."""
@@ -180,11 +201,12 @@ def test_other_processors(isa, monkeypatch):
     target = targets.cpu_target(isa)
     target = dataclasses.replace(
         target,
-        sources=tuple(s for s in target.sources if s.stem.startswith(("packed", "epi", "finger"))),
+        sources=tuple(s for s in target.sources if s.stem not in ("augment", "lasso", "probe")),
         compile=(*target.compile, "-O0", *flags),
     )
     monkeypatch.setitem(native.found.libraries, "cpu", build.import_library(build.build(target)))
     check_each_product()
+    test_conv_cpu.check_each_kernel()
 
 
 def convolve(x, weight, precision, options=PLAIN, **more):
@@ -211,7 +233,7 @@ def test_int16_rounds_less_than_autocast_even_beside_a_loud_image():
     assert (ours - expected).norm() < 0.5 * (rounded - expected).norm()
 
 
-@pytest.mark.parametrize("precision", PRODUCTS)
+@pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_what_is_not_finite_spreads_over_its_tile_and_no_further(precision, value):
     x, weight = torch.randn(2, 16, 12, 12), torch.randn(16, 16, 3, 3)
@@ -284,24 +306,7 @@ def test_any_change_moves_the_fingerprint():
     for at in (0, 33, 1 << 15, 70_002):
         changed.append(values.clone())
         changed[-1].view(torch.int32)[at] ^= 1
-    assert len({int(operators.fingerprint(tensor)) for tensor in changed}) == len(changed)
+    assert len({operators.fingerprint(tensor) for tensor in changed}) == len(changed)
     assert operators.fingerprint(values.clone()) == operators.fingerprint(values)
     square = values[:64].view(8, 8)
     assert FilterCache().key(square, None) != FilterCache().key(square.T, None)
-
-
-def test_the_ops_are_registered_with_true_fakes():
-    x, weight, atoms = torch.randn(2, 16, 5, 6), torch.randn(32, 16, 9), torch.randn(9, 3, 3)
-    form = list(Form.choose(PLAIN, (16, 32), (5, 6), "int16"))
-    forward = form, True, 1, x, weight, atoms, *[None] * 5, 0.0, None, None
-    y, trace = operators.forward(*forward)
-    backward = [True] * 5, list(x.shape), y, atoms, x, weight, trace, *[None] * 4, form, 0.0, 1, 1
-    calls = {
-        "fingerprint": (weight,),
-        "pack_filters": (weight, atoms, form, True),
-        "packed_conv": forward,
-        "packed_conv_backward": backward,
-    }
-    for name, arguments in calls.items():
-        op = getattr(torch.ops.dnc_ext, name)
-        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))

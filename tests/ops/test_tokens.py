@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dnc_ext.ops.blocks import compose_blocks, compose_on_cpu
-from dnc_ext.ops.packed.form import PRODUCTS
+from dnc_ext.ops.precision import PRODUCTS
 from dnc_ext.ops.tokens import Chain, LayerNorm, Linear, attention, pack_matrix, token_chain
 from dnc_ext.ops.tokens.statistics import token_statistics
 
@@ -118,7 +118,24 @@ def test_random_shapes(precision, tokens, width):
     check_chain(precision, tokens, (32 * (1 + width % 3), 32 * width, 64))
 
 
+def check_bytes(channels):
+    """One channel is a hundred times as large as the others, and has little weight."""
+    chain = chain_of("int8", channels, normed=False)
+    x = torch.randn(50, channels[0])
+    with torch.no_grad():
+        x[:, 3] *= 100
+        chain.first.weight[:, 3] /= 100
+        found, expected = token_chain(x, chain)[0], reference(x, chain)
+    return (found - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("channels", [(384, 96), (128, 576, 32), (1056, 64)])
+def test_8_bits_bear_a_huge_channel(channels, threads):
+    assert 1e-3 < check_bytes(channels) < 0.06  # without the rotation, 0.15 and more
+
+
 def check_each_product():
+    assert check_bytes((128, 576, 32)) < 0.06
     for precision in TOLERANCE:
         check_chain(precision, 19, (64, 544, 64), True, "x")
         check_attention(precision, 1, 101, 2, 24)

@@ -25,12 +25,12 @@ class ConvShape(NamedTuple):
     out_channels: int
     size: Pair
     kernel_size: Pair
-    num_atoms: int
+    num_atoms: int  # 0 for a layer that is not divided
     stride: Pair
     padding: Pair
     dilation: Pair
     groups: int
-    dtype: torch.dtype  # of x and y
+    dtype: torch.dtype  # of x and y; on the fast path, of the products' operands
 
     @property
     def out_size(self) -> Pair:

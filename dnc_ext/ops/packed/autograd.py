@@ -1,6 +1,5 @@
 """packed_conv: a convolution with its bias, frozen norm, residual and activation."""
 
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,8 @@ from dnc_ext.ops.blocks import estimated_weight_gradient
 from dnc_ext.ops.norm import Norm
 from dnc_ext.ops.packed import operators
 from dnc_ext.ops.packed.filters import FilterCache, Key
-from dnc_ext.ops.packed.form import INT8, Form
+from dnc_ext.ops.packed.form import Form
+from dnc_ext.ops.precision import INT8
 
 MOST_WIDE_BYTES = 2**24  # of an input that is saved for an estimate; a larger one as bfloat16
 
@@ -46,11 +46,14 @@ def packed_conv(
     return y, y
 
 
-def _forward(layer: Layer, key: Key | None, traced: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
-    filters = layer.cache.get(inputs[1], inputs[2], layer.form, False, key)
-    activation = operators.ACTIVATIONS.index(layer.activation)
-    arguments: tuple[Any, ...] = *inputs, filters
-    return operators.forward(layer.form, traced, activation, *arguments)
+def _forward(
+    layer: Layer, key: Key | None, traced: bool, *inputs: Any
+) -> tuple[Tensor, Tensor | None]:
+    x, weight, atoms, bias, *vectors, residual = inputs
+    norm = None if vectors[0] is None else Norm(*vectors)
+    filters = layer.cache.get(weight, atoms, layer.form, False, key)
+    ending = norm, residual, layer.activation
+    return operators.forward(layer.form, x, weight, atoms, bias, *ending, filters, traced)
 
 
 class _Needs(NamedTuple):
@@ -75,12 +78,12 @@ class _PackedConv(torch.autograd.Function):
         x, weight, atoms, _, norm_weight, _, _, variance, ctx.eps, _ = inputs
         needs = _Needs(*ctx.needs_input_grad)
         trains, traced = needs.weight or needs.atoms, needs.norm_weight or bool(layer.activation)
-        ctx.layer, ctx.shape = layer, x.shape
+        ctx.layer = layer
         ctx.key = None if trains else layer.cache.key(weight, atoms)
         y, trace = _forward(layer, ctx.key, traced, *inputs)
         if needs.atoms and layer.sample and x.nbytes > MOST_WIDE_BYTES:
             x = x.bfloat16()
-        saved = atoms, x if trains else None, weight, trace if traced else None
+        saved = atoms, x if trains else None, weight, trace
         ctx.save_for_backward(*saved, norm_weight, variance)
         ctx.set_materialize_grads(False)
         return y, y.detach()
@@ -94,23 +97,31 @@ class _PackedConv(torch.autograd.Function):
             return (None,) * len(needs)
         form = form._replace(product=INT8) if layer.coarse else form
         atoms, x, weight, trace, norm_weight, variance = ctx.saved_tensors
-        saved = atoms, None if x is None else x.float(), weight, trace, norm_weight, variance
-        epilogue = needs.bias or not (grad_twin is trace is norm_weight is None)
-        wanted = needs.x, needs.atoms, needs.residual and epilogue, epilogue, epilogue
+        x = None if x is None else x.float()
+        # The norm's bias and mean play no part.
+        norm = (
+            None if variance is None else Norm(norm_weight, variance, variance, variance, ctx.eps)
+        )
+        epilogue = needs.bias or not (grad_twin is trace is norm is None)
+        wanted = [name for name in ("x", "atoms") if getattr(needs, name)]
+        wanted += ["sum", "channels", *["residual"] * needs.residual] if epilogue else []
         filters = layer.cache.get(weight, atoms, form, True, ctx.key) if needs.x else None
-        options = form, ctx.eps, operators.ACTIVATIONS.index(layer.activation), layer.sample
-        given = operators.backward(wanted, ctx.shape, grad_y, *saved, grad_twin, filters, *options)
+        ending = norm, layer.activation, filters, trace, grad_twin, layer.sample
         found = {"residual": grad_y, "sum": grad_y}
-        names = (name.removeprefix("grad_") for name in compress(operators.GRADIENTS, wanted))
-        found.update(zip(names, given, strict=True))
+        found |= operators.backward(form, wanted, grad_y, x, weight, atoms, *ending)
         if epilogue:
             found["norm_weight"], found["norm_bias"], found["bias"] = found["channels"].unbind()
-        if needs.weight and layer.sample:
-            pixels = x[:, :, :: form.stride_h, :: form.stride_w], found["sum"]
-            flat = (each.movedim(1, 3).flatten(0, 2) for each in pixels)
-            found["weight"] = estimated_weight_gradient(*flat, layer.sample).view_as(weight)
-        elif needs.weight:
-            shape, steps = (*weight.shape[:2], *form[:2]), (form[2:4], form[4:6], form[6:8])
-            grad_weight = conv2d_weight(x, shape, found["sum"], *steps)
-            found["weight"] = grad_weight.reshape(weight.shape)
+        if needs.weight:
+            found["weight"] = _weight_gradient(layer, x, found["sum"]).reshape(weight.shape)
         return tuple(found[name] if need else None for name, need in needs._asdict().items())
+
+
+def _weight_gradient(layer: Layer, x: Tensor, grad: Tensor) -> Tensor:
+    shape = layer.form.shape
+    if layer.sample:
+        pixels = x[:, :, :: shape.stride[0], :: shape.stride[1]], grad
+        inputs, grads = (each.movedim(1, 3).flatten(0, 2) for each in pixels)
+        return estimated_weight_gradient(inputs, grads, layer.sample)
+    size = shape.out_channels, shape.in_channels, *shape.kernel_size
+    result: Tensor = conv2d_weight(x, size, grad, shape.stride, shape.padding, shape.dilation)
+    return result

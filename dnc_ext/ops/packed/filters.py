@@ -23,7 +23,7 @@ class FilterCache:
         if self._known and list(map(id, self._known[0])) == list(map(id, factors)):
             return self._known[1]
         given = (factor.detach() for factor in factors if factor is not None)
-        key = tuple((factor.shape, factor.stride(), int(fingerprint(factor))) for factor in given)
+        key = tuple((factor.shape, factor.stride(), fingerprint(factor)) for factor in given)
         self._known = (factors, key) if self._fixed else None
         return key
 
@@ -41,6 +41,8 @@ class FilterCache:
         if key is None:
             self._kept.pop(backward, None)
             return None
-        if backward and self._kept.get(backward, [None])[0] != (form, key):
+        if backward and self._kept.get(backward, [None])[0] != (form.options, key):
             key = self.key(weight, atoms)  # they may have changed since
-        return self.kept(backward, (form, key), lambda: pack_filters(weight, atoms, form, backward))
+        return self.kept(
+            backward, (form.options, key), lambda: pack_filters(weight, atoms, form, backward)
+        )

@@ -1,49 +1,33 @@
-"""The packed convolution's dispatcher ops. Maps are float32 (N, C, H, W), best channels-last."""
+"""Launches the packed convolution. Maps are float32 (N, C, H, W), best channels-last."""
 
 import math
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dnc_ext.ops import native
-from dnc_ext.ops.norm import empty_map, rows
+from dnc_ext.ops.norm import Norm, empty_map, rows
 from dnc_ext.ops.packed.form import WIDEST_PANEL, Form
-from dnc_ext.ops.registration import operator
 
 ACTIVATIONS = (None, "relu", "gelu")
-GRADIENTS = ("grad_x", "grad_atoms", "grad_residual", "grad_sum", "grad_channels")
 
 
-def _empty_fingerprint(values: Tensor) -> Tensor:
-    return values.new_empty((), dtype=torch.int64)
-
-
-@operator("fingerprint", _empty_fingerprint)
-def fingerprint(values: Tensor) -> Tensor:
-    """An int64 that changes with any bit of a float32 tensor, read in the order of its memory."""
+def fingerprint(values: Tensor) -> int:
+    """A number that changes with any bit of a float32 tensor, read in the order of its memory."""
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
-    result = _empty_fingerprint(values)
+    result = values.new_empty((), dtype=torch.int64)
     native.launch("fingerprint", values=values.contiguous().view(-1), result=result)
-    return result
+    return int(result)
 
 
-def _empty_filters(weight: Tensor, atoms: Any, form: Sequence[int], backward: bool) -> Tensor:
-    size = Form._make(form).packed_size(weight.shape[1], weight.shape[0], backward)
-    return weight.new_empty(size, dtype=torch.int32)
-
-
-@operator("pack_filters", _empty_filters)
-def pack_filters(
-    weight: Tensor, atoms: Tensor | None, form: Sequence[int], backward: bool
-) -> Tensor:
+def pack_filters(weight: Tensor, atoms: Tensor | None, form: Form, backward: bool) -> Tensor:
     """`weight` is the kernels (n, c, …) or, with atoms (m, kh, kw), the coefficients (n, c, m)."""
-    filters = _empty_filters(weight, atoms, form, backward)
+    filters = weight.new_empty(form.packed_size(backward), dtype=torch.int32)
     factors = _factors(weight, atoms)
-    native.launch("pack_filters", **factors, filters=filters, form=form, backward=backward)
+    native.launch("pack_filters", **factors, **form.options, filters=filters, backward=backward)
     return filters
 
 
@@ -54,103 +38,94 @@ def _factors(weight: Tensor, atoms: Tensor | None) -> dict[str, Tensor | None]:
 
 
 def _filters(
-    form: Sequence[int], given: Tensor | None, weight: Tensor, atoms: Tensor | None, backward: bool
-) -> dict[str, native.Argument]:
+    form: Form, given: Tensor | None, weight: Tensor, atoms: Tensor | None, backward: bool
+) -> dict[str, Any]:
     """A pass's filters, or what it needs to pack them."""
     if given is not None and not (backward and atoms is not None):
-        return {"form": form, "filters": given}
-    size = Form._make(form).packed_size(weight.shape[1], weight.shape[0], backward)
-    return {"form": form, "filters": given, "packed_size": size, **_factors(weight, atoms)}
+        return {**form.options, "filters": given}
+    size = form.packed_size(backward)
+    return {**form.options, "filters": given, "packed_size": size, **_factors(weight, atoms)}
 
 
-def _empty_outputs(
-    form: Sequence[int], traced: bool, activation: int, x: Tensor, weight: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    form, (batch, _, *size), channels = Form._make(form), x.shape, weight.shape[0]
-    size = form.out_size(size)
-    words = math.ceil(channels / WIDEST_PANEL) * WIDEST_PANEL // (2 if form.narrow else 1)
-    trace = x.new_empty((batch, *size, words * traced), dtype=torch.int32)
-    return empty_map(x, (batch, channels, *size)), trace
+def _norm(norm: Norm | None) -> dict[str, Any]:
+    names = "norm_weight", "norm_bias", "mean", "variance", "eps"
+    return dict(zip(names, norm or (None, None, None, None, 0.0), strict=True))
 
 
-@operator("packed_conv", _empty_outputs)
 def forward(
-    form: Sequence[int],
-    traced: bool,
-    activation: int,
+    form: Form,
     x: Tensor,
     weight: Tensor,
     atoms: Tensor | None,
     bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    eps: float,
-    residual: Tensor | None,
-    filters: Tensor | None,  # if they are packed already
-) -> tuple[Tensor, Tensor]:
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    filters: Tensor | None = None,  # if they are packed already
+    traced: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """activation(norm(conv(x)) + residual) and, if `traced`, the trace that `backward` needs."""
-    y, trace = _empty_outputs(form, traced, activation, x, weight)
-    maps = {"x": rows(x), "residual": rows(residual), "y": rows(y)}
-    norm = {"norm_weight": norm_weight, "norm_bias": norm_bias, "mean": mean, "variance": variance}
+    batch, channels, size = form.shape.batch, form.shape.out_channels, form.shape.out_size
+    words = math.ceil(channels / WIDEST_PANEL) * WIDEST_PANEL // (2 if form.narrow else 1)
+    trace = x.new_empty((batch, *size, words), dtype=torch.int32) if traced else None
+    y = empty_map(x, (batch, channels, *size))
     native.launch(
         "packed_forward",
-        **maps,
-        **norm,
+        **_norm(norm),
         **_filters(form, filters, weight, atoms, False),
+        x=rows(x),
+        residual=rows(residual),
+        y=rows(y),
         bias=bias,
-        eps=eps,
-        activation=activation,
-        trace=trace if traced else None,
+        activation=ACTIVATIONS.index(activation),
+        trace=trace,
     )
     return y, trace
 
 
-def _empty_gradients(
-    wanted: Sequence[bool], shape: Sequence[int], grad_y: Tensor, atoms: Tensor | None, *rest: Any
-) -> list[Tensor]:
-    out = grad_y.shape
-    shapes = shape, () if atoms is None else atoms.shape, out, out, (3, out[1])
-    sizes = (size for size, want in zip(shapes, wanted, strict=True) if want)
-    return [empty_map(grad_y, size) if len(size) == 4 else grad_y.new_empty(size) for size in sizes]
-
-
-@operator("packed_conv_backward", _empty_gradients)
 def backward(
-    wanted: Sequence[bool],  # for each of GRADIENTS; the sums and the channels go together
-    shape: Sequence[int],  # of x
+    form: Form,
+    wanted: Collection[str],
     grad_y: Tensor,
-    atoms: Tensor | None,
     x: Tensor | None,
     weight: Tensor,
-    trace: Tensor | None,
-    norm_weight: Tensor | None,
-    variance: Tensor | None,
-    grad_twin: Tensor | None,
-    filters: Tensor | None,
-    form: Sequence[int],
-    eps: float,
-    activation: int,
-    sample: int,  # the images that the atoms' gradient is estimated from, or 0 for all
-) -> list[Tensor]:
-    """The wanted gradients. That of the channels is (3, n): the norm's weight, its bias, and the
-    convolution's bias."""
-    grads = _empty_gradients(wanted, shape, grad_y, atoms)
-    outputs: dict[str, Tensor | None] = dict.fromkeys(GRADIENTS)
-    for name, grad in zip(compress(GRADIENTS, wanted), grads, strict=True):
-        outputs[name] = rows(grad) if grad.dim() == 4 else grad
-    maps = {"x": rows(x), "grad_y": rows(grad_y), "grad_twin": rows(grad_twin)}
+    atoms: Tensor | None,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    filters: Tensor | None = None,
+    trace: Tensor | None = None,
+    grad_twin: Tensor | None = None,
+    sample: int = 0,  # the images that the atoms' gradient is estimated from, or 0 for all
+) -> dict[str, Tensor]:
+    """The `wanted` gradients, of "x", "atoms", "residual", the convolution's "sum", and "channels".
+
+    The last two go together, and mean that there was an epilogue. That of the channels is (3, n):
+    the norm's weight, its bias, and the convolution's bias.
+    """
+    shape, out = form.shape, grad_y.shape
+    sizes = {
+        "x": (shape.batch, shape.in_channels, *shape.size),
+        "atoms": (shape.num_atoms, *shape.kernel_size),
+        "residual": out,
+        "sum": out,
+        "channels": (3, out[1]),
+    }
+    grads: dict[str, Tensor] = {}
+    outputs: dict[str, Tensor | None] = {f"grad_{name}": None for name in sizes}
+    for name in wanted:
+        is_map = len(size := sizes[name]) == 4
+        grads[name] = empty_map(grad_y, size) if is_map else grad_y.new_empty(size)
+        outputs[f"grad_{name}"] = rows(grads[name]) if is_map else grads[name]
     native.launch(
         "packed_backward",
-        **maps,
         **outputs,
+        **_norm(norm),
         **_filters(form, filters, weight, atoms, True),
+        x=rows(x),
+        grad_y=rows(grad_y),
+        grad_twin=rows(grad_twin),
         trace=trace,
-        norm_weight=norm_weight,
-        variance=variance,
-        eps=eps,
-        activation=activation,
+        activation=ACTIVATIONS.index(activation),
         sample=sample,
     )
     return grads

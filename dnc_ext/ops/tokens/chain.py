@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dnc_ext.ops import native
-from dnc_ext.ops.packed.form import INT8
+from dnc_ext.ops.precision import INT8
 from dnc_ext.ops.tokens.matrices import RUN, weight_gradient
 
 ACTIVATIONS = ("gelu", "tanh_gelu", "quick_gelu")

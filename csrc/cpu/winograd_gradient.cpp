@@ -1,13 +1,11 @@
-// Dense 3×3 with stride and padding 1, in a quarter of the direct form's multiplications.
+// The atoms' gradient of a dense 3×3 with stride and padding 1, in a quarter of the direct form's
+// multiplications. The convolution itself is packed_conv.cpp's, on the same schemes.
 //
-// One routine serves both passes. It convolves a source (X, or dY with the filters flipped and
-// transposed) into a target (Y or dX). In the backward pass the transformed source also meets the
-// transformed X, which gives the filters' gradient; that is contracted with A at once. Filters are
-// composed and transformed a cache block at a time, so neither K nor dK reaches main memory.
-#include <vector>
-
-#include "conv_params.h"
+// In the backward pass's terms, dY is the source and X lies as the target. Both are transformed,
+// and their product at each point is the gradient of the transformed, flipped filters. That is
+// transformed back and contracted with A a cache block at a time, so dK never reaches main memory.
 #include "register_tile.h"
+#include "stages.h"
 #include "winograd_schemes.h"
 
 namespace dnc::cpu {
@@ -20,17 +18,11 @@ constexpr int kLeastTiles = 16;  // in a block that is split to feed more thread
 struct Problem {
   int64_t batch;
   int height, width, m;
-  const float* source = nullptr;  // (batch, height, width, sources)
-  float* target = nullptr;        // (batch, height, width, targets), or null
+  const float *source, *x;  // (batch, height, width, sources or targets)
   int64_t sources, targets;
-  const float* atoms;  // (m, 9), flipped in the backward pass
-  const float*
-      coefficients;  // atom k of a filter is at source·source_step + target·target_step + k
-  int64_t source_step, target_step;
-  const float* bias = nullptr;
-  const float* x = nullptr;  // laid out as the target; set if grad_atoms is
-  float* grad_atoms = nullptr;
-  bool narrow = false;  // without a target, grad_atoms may come from bfloat16 products
+  const float* coefficients;  // (sources, targets, m)
+  float* grad_atoms;
+  bool narrow;
 };
 
 // Rewrites rows (count, kWidth) so that row i holds rows 2i and 2i + 1, as pairs of bfloat16.
@@ -68,8 +60,8 @@ class Worker {
   static constexpr int64_t kFilterStep = kDepth * kWide + 16;
 
   static int64_t floats(const Problem& p, int64_t block) {
-    const int64_t per_point = ceil_div(p.sources, kDepth) * (block * kDepth + 16) +
-                              2 * (block * kWide + 16) + kFilterStep;
+    const int64_t per_point =
+        ceil_div(p.sources, kDepth) * (block * kDepth + 16) + block * kWide + 16 + kFilterStep;
     return round_up(kPoints * per_point + kDepth * (p.m + kTaps) * kWide + kDepth, 16);
   }
 
@@ -77,7 +69,6 @@ class Worker {
       : p_(p), source_step_(block * kDepth + 16), panel_step_(block * kWide + 16) {
     const auto take = [&](int64_t count) { return (memory += count) - count; };
     source_ = take(ceil_div(p.sources, kDepth) * kPoints * source_step_);
-    target_ = take(kPoints * panel_step_);
     x_ = take(kPoints * panel_step_);
     filters_ = take(kPoints * kFilterStep);
     coefficients_ = take(kDepth * p.m * kWide);
@@ -103,7 +94,7 @@ class Worker {
   }
 
   void run_panel(int64_t t0, Vec<float>* grad_atoms) {
-    for (int64_t t = 0; grad_atoms && t < count_; ++t) {
+    for (int64_t t = 0; t < count_; ++t) {
       int64_t pixels[kTile][kTile];
       locate(t, 0, pixels);
       prefetch(p_.x + t0, t);
@@ -113,25 +104,19 @@ class Worker {
     for (int64_t s0 = 0; s0 < p_.sources; s0 += kDepth) {
       const int depth = std::min<int64_t>(kDepth, p_.sources - s0);
       pack_coefficients(s0, depth, t0);
-      if (p_.target) make_filters(depth);
       for (int point = 0; point < kPoints; ++point) {
         const float* source = source_ + (s0 / kDepth * kPoints + point) * source_step_;
         float* filters = filters_ + point * kFilterStep;
-        if (p_.target) {
-          multiply<float>({source, kDepth, 1}, filters, count_, depth,
-                          target_ + point * panel_step_, kWide, s0 > 0);
-        }
         if (p_.narrow) {
           if (!s0) pair_rows<kWide>(x_ + point * panel_step_, count_);
           multiply_pairs(source, x_ + point * panel_step_, ceil_div(count_, 2), filters);
-        } else if (grad_atoms) {  // the filters' gradient takes their place
+        } else {
           multiply<float>({source, 1, kDepth}, x_ + point * panel_step_, depth, count_, filters,
                           kWide, false);
         }
       }
-      if (grad_atoms) contract_filters(depth, grad_atoms);
+      contract_filters(depth, grad_atoms);
     }
-    if (p_.target) write_target(t0);
   }
 
  private:
@@ -189,35 +174,13 @@ class Worker {
 
   // coefficients_ (depth, m, panel) = A for a block of sources and a panel of targets.
   void pack_coefficients(int64_t s0, int depth, int64_t t0) {
-    const float* from = p_.coefficients + s0 * p_.source_step + t0 * p_.target_step;
-    if (p_.source_step == p_.m) {
-      return transpose_panel(from, p_.target_step, p_.targets - t0, int64_t{depth} * p_.m,
-                             coefficients_, kWide);
-    }
-    for (int64_t s = 0; s < depth; ++s, from += p_.source_step) {
+    const int64_t row = p_.targets * p_.m;
+    const float* from = p_.coefficients + s0 * row + t0 * p_.m;
+    for (int64_t s = 0; s < depth; ++s, from += row) {
       for (int at = 0; s + 4 < depth && at < p_.m * kWide; at += 16) {
-        __builtin_prefetch(from + 4 * p_.source_step + at);  // rows are too far apart to be guessed
+        __builtin_prefetch(from + 4 * row + at);  // rows are too far apart to be guessed
       }
-      transpose_panel(from, p_.target_step, p_.targets - t0, p_.m, coefficients_ + s * p_.m * kWide,
-                      kWide);
-    }
-  }
-
-  void make_filters(int depth) {
-    const int m = p_.m;
-    const float* atoms = p_.atoms;
-    for (int s = 0; s < depth; ++s) {
-      _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
-        Vec<float> taps[kTaps] = {};
-        for (int k = 0; k < m; ++k) {
-          const Vec<float> a = load(coefficients_ + (int64_t{s} * m + k) * kWide + at);
-          DNC_UNROLL for (int t = 0; t < kTaps; ++t) taps[t] += atoms[k * kTaps + t] * a;
-        }
-        float* to = filters_ + s * kWide + at;
-        transform<Scheme::kFilter>(
-            [&](int i, int j) { return taps[i * 3 + j]; },
-            [&](int i, int j, Vec<float> v) { store(to + (i * kSide + j) * kFilterStep, v); });
-      }
+      transpose_panel(from, p_.m, p_.targets - t0, p_.m, coefficients_ + s * p_.m * kWide, kWide);
     }
   }
 
@@ -234,55 +197,25 @@ class Worker {
     contract(coefficients_, p_.m, taps_, kTaps, depth, grad_atoms);
   }
 
-  void write_target(int64_t t0) {
-    const int64_t count = p_.targets - t0, point_step = panel_step_;
-    float bias[kWide], partial[kTile][kTile][kWide];
-    read_panel(p_.bias ? p_.bias + t0 : nullptr, count, bias);
-    for (int64_t t = 0; t < count_; ++t) {
-      int64_t pixels[kTile][kTile];
-      float* to[kTile][kTile];
-      locate(t, 0, pixels);
-      prefetch(p_.target + t0, t);
-      const auto address = [&](int i, int j) { return p_.target + pixels[i][j] * p_.targets + t0; };
-      for (int i = 0; i < kTile; ++i) {
-        for (int j = 0; j < kTile; ++j) {
-          to[i][j] = pixels[i][j] < 0 || count < kWide ? partial[i][j] : address(i, j);
-        }
-      }
-      _Pragma("GCC unroll 1") for (int at = 0; at < kWide; at += kStep) {
-        const float* from = target_ + t * kWide + at;
-        const Vec<float> shift = load(bias + at);
-        transform<Scheme::kOutput>(
-            [&](int i, int j) { return load(from + (i * kSide + j) * point_step); },
-            [&](int i, int j, Vec<float> v) { store(to[i][j] + at, v + shift); });
-      }
-      for (int i = 0; count < kWide && i < kTile; ++i) {
-        for (int j = 0; j < kTile; ++j) {
-          if (pixels[i][j] >= 0) std::copy_n(partial[i][j], count, address(i, j));
-        }
-      }
-    }
-  }
-
   const Problem& p_;
   const int64_t source_step_, panel_step_;  // between points
   int64_t first_ = 0, count_ = 0;           // the tiles at hand
   float* source_;                           // (source block, point, tile, kDepth)
-  float *target_, *x_;                      // (point, tile, panel)
-  float* filters_;                          // (point, kDepth, panel)
+  float* x_;                                // (point, tile, panel)
+  float* filters_;                          // their gradient: (point, kDepth, panel)
   float* coefficients_;                     // (kDepth, m, panel)
   float* taps_;                             // (kDepth, 9, panel)
   float* zeros_;                            // stands in for pixels in the padding
 };
 
 template <class Scheme>
-void convolve(const Problem& p, int threads) {
+void accumulate(const Problem& p, int threads) {
   using Steps = Worker<Scheme>;
   const int64_t tiles =
       p.batch * ceil_div(p.height, Steps::kTile) * ceil_div(p.width, Steps::kTile);
   const int64_t panels = ceil_div(p.targets, kWide);
-  // Each block of tiles makes the filters anew, so blocks are as large as the cache allows, unless
-  // that would leave threads idle.
+  // Each block of tiles contracts the filters anew, so blocks are as large as the cache allows,
+  // unless that would leave threads idle.
   const int64_t most = std::clamp<int64_t>(16384 / p.sources, 64, 128) * 36 / Steps::kPoints;
   const int64_t parts = std::min(threads / panels, tiles / kLeastTiles);
   const int64_t block = ceil_div(tiles, std::max(ceil_div(tiles, most), parts));
@@ -307,67 +240,33 @@ void convolve(const Problem& p, int threads) {
   grad_atoms.finish();
 }
 
-void convolve(const ConvShape& s, const Problem& p, int threads) {
-  require(s.kernel_h == 3 && s.kernel_w == 3 && s.stride_h == 1 && s.stride_w == 1 &&
-              s.pad_h == 1 && s.pad_w == 1 && s.dilation_h == 1 && s.dilation_w == 1 &&
-              s.groups == 1,
-          "winograd needs a dense 3x3 kernel with stride, padding and dilation 1");
-  const int size = std::max(p.height, p.width);
-  if (size == 1) return convolve<WholePixel>(p, threads);
-  if (size == 2) return convolve<WholePair>(p, threads);
-  convolve<FourOutputs>(p, threads);
-}
-
-// Reversing an atom's nine taps turns it by 180°.
-void flip(float* atoms, int m) {
-  for (int k = 0; k < m; ++k) std::reverse(atoms + k * kTaps, atoms + (k + 1) * kTaps);
-}
-
-// From the layer's inputs to its outputs. The backward pass turns it round.
-Problem problem_of(const auto& p) {
-  return {.batch = p.batch,
-          .height = p.in_h,
-          .width = p.in_w,
-          .m = p.num_atoms,
-          .sources = p.in_channels,
-          .targets = p.out_channels,
-          .atoms = p.atoms,
-          .coefficients = p.coefficients,
-          .source_step = p.num_atoms,
-          .target_step = int64_t{p.in_channels} * p.num_atoms};
+DNC_KERNEL(winograd_gradient) {
+  winograd_gradient(BackwardParams<float>(args), args.integer("narrow"), args.threads);
 }
 
 }  // namespace
 
-DNC_KERNEL(winograd_forward) {
-  const ForwardParams<float> p(args);
-  Problem problem = problem_of(p);
-  problem.source = p.x;
-  problem.target = p.y;
-  problem.bias = p.bias;
-  convolve(p, problem, args.threads);
+void winograd_gradient(const BackwardParams<float>& p, bool narrow, int threads) {
+  require(p.kernel_h == 3 && p.kernel_w == 3 && p.stride_h == 1 && p.stride_w == 1 &&
+              p.pad_h == 1 && p.pad_w == 1 && p.dilation_h == 1 && p.dilation_w == 1 &&
+              p.groups == 1,
+          "Winograd needs a dense 3x3 kernel with stride, padding and dilation 1");
+  const Problem problem{.batch = p.batch,
+                        .height = p.in_h,
+                        .width = p.in_w,
+                        .m = p.num_atoms,
+                        .source = p.grad_y,
+                        .x = p.x,
+                        .sources = p.out_channels,
+                        .targets = p.in_channels,
+                        .coefficients = p.coefficients,
+                        .grad_atoms = p.grad_atoms,
+                        .narrow = narrow};
+  with_scheme(std::max(p.in_h, p.in_w),
+              [&]<class Scheme>() { accumulate<Scheme>(problem, threads); });
+  for (float* atom = p.grad_atoms; atom < p.grad_atoms + p.num_atoms * kTaps; atom += kTaps) {
+    std::reverse(atom, atom + kTaps);  // which turns it back by 180°
+  }
 }
-
-static void run_backward(const Arguments& args, bool narrow) {
-  const BackwardParams<float> p(args);
-  require(!narrow || (p.grad_atoms && !p.grad_x), "narrow products serve the atoms alone");
-  std::vector<float> flipped(p.atoms, p.atoms + p.num_atoms * p.taps);
-  require(p.taps == kTaps, "winograd needs a 3x3 kernel");
-  flip(flipped.data(), p.num_atoms);
-  Problem problem = problem_of(p);
-  std::swap(problem.sources, problem.targets);
-  std::swap(problem.source_step, problem.target_step);
-  problem.source = p.grad_y;
-  problem.target = p.grad_x;
-  problem.atoms = flipped.data();
-  problem.x = p.x;
-  problem.grad_atoms = p.grad_atoms;
-  problem.narrow = narrow;
-  convolve(p, problem, args.threads);
-  if (p.grad_atoms) flip(p.grad_atoms, p.num_atoms);
-}
-
-DNC_KERNEL(winograd_backward) { run_backward(args, false); }
-DNC_KERNEL(winograd_backward_narrow) { run_backward(args, true); }
 
 }  // namespace dnc::cpu
