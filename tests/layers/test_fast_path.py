@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dnc_ext.layers import AtomConv2d
 from dnc_ext.layers.fast_path import FastPath
+from dnc_ext.ops import native
 from dnc_ext.ops.precision import multiplies_bytes, resolve_precision
 
 
@@ -72,15 +73,20 @@ def divided_resnet():
 
 
 def operations(run):
-    """How often each of the dispatcher's operations runs."""
-    counts = Counter()
+    """How often each of the dispatcher's operations runs, and each of our kernels."""
+    counts, launch = Counter(), native.launch
+
+    def counted(kernel, **arguments):
+        counts[kernel] += 1
+        launch(kernel, **arguments)
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             counts[op.name()] += 1
             return op(*args, **kwargs or {})
 
-    with Recorder():
+    with Recorder(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "launch", counted)
         run()
     return counts
 
@@ -90,7 +96,7 @@ def test_only_our_passes_remain():
     network, x = FastPath(model), torch.randn(2, 3, 32, 32)
     network(x)  # the first call also runs the model, to compare
     ran = operations(lambda: network(x).sum().backward())
-    assert ran["dnc_ext::packed_conv"] == ran["dnc_ext::packed_conv_backward"] == 20
+    assert ran["packed_forward"] == ran["packed_backward"] == 20
     theirs = ("aten::conv", "batch_n", "relu", "max_p", "aten::add")
     assert not {name for name in ran if any(map(name.count, theirs))}
     assert network.kernels == {"pooled_stem": 1, "packed_winograd": 13, "packed_direct": 7}
@@ -132,7 +138,7 @@ def test_filters_are_packed_once_and_never_stale(name, write):
         if isinstance(layer, AtomConv2d):
             layer.requires_grad_(False)
     network, x = FastPath(model), torch.randn(2, 3, 32, 32)
-    packs = [operations(lambda: network(x).sum().backward())["dnc_ext::pack_filters"] for _ in "ab"]
+    packs = [operations(lambda: network(x).sum().backward())["pack_filters"] for _ in "ab"]
     assert packs == [40, 0]
     write(model.layer2[0].get_parameter(name))
     assert_same(model, network, dtype=torch.float32, tolerance=1e-4)
@@ -197,8 +203,8 @@ def test_a_fixed_path_looks_at_each_weight_once():
     network, x = FastPath(divided_resnet(), fixed=True), torch.randn(2, 3, 32, 32)
     with torch.no_grad():
         first, second = (operations(lambda: network(x)) for _ in range(2))
-    assert first["dnc_ext::pack_filters"] == second["dnc_ext::packed_conv"] == 20
-    assert second["dnc_ext::pack_filters"] == second["dnc_ext::fingerprint"] == 0
+    assert first["pack_filters"] == second["packed_forward"] == 20
+    assert second["pack_filters"] == second["fingerprint"] == 0
 
 
 def test_a_wrong_input_gets_torchs_error():
