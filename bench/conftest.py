@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
+from dnc_ext.ops.build.targets import cpu_isa
+
 
 @dataclass
 class Row:
@@ -50,18 +52,23 @@ def _judged(line, target, met):
     return f"{line} (target {target}: {'met' if met else 'MISSED'})", met
 
 
-def seconds_of(run):
+def pytest_addoption(parser):
+    purpose = "time by the process's CPU time: for one thread, on a machine that others use"
+    parser.addoption("--cpu-time", action="store_true", help=purpose)
+
+
+def seconds_of(run, clock):
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = clock()
     run()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 @pytest.fixture
-def race(benchmark):
+def race(benchmark, request):
     """race(table, case, {name: callable}, ours=, peer=, ...) -> {name: seconds}.
 
     The runners take turns, so that a noisy neighbour slows them alike; each gets its median.
@@ -70,6 +77,7 @@ def race(benchmark):
     and `limit` for our seconds. `calls` says how many calls one run holds, for all or by name.
     Check results before racing.
     """
+    clock = time.process_time if request.config.getoption("cpu_time", False) else time.perf_counter
 
     def run(
         table, case, runners, *, ours, peer=(), ratio=None, each=None, limit=None, rounds=7,
@@ -82,7 +90,7 @@ def race(benchmark):
 
         def turn(names):
             for name in names:
-                times[name].append(seconds_of(runners[name]) / counts[name])
+                times[name].append(seconds_of(runners[name], clock) / counts[name])
 
         turn(runners)  # warm-up
         times.clear()
@@ -109,6 +117,10 @@ def pytest_sessionfinish(session):
 
 
 def pytest_terminal_summary(terminalreporter):
+    if any(title.startswith("CPU") for title in TABLES):
+        processor = f"{torch.cpu.get_capabilities()['cpu_name']}, {cpu_isa()}"
+        remark = "" if cpu_isa() == "avx512_bf16" else "; without bfloat16, the peers use float32"
+        terminalreporter.line(f"{processor}, {torch.get_num_threads()} threads{remark}")
     for title, table in TABLES.items():
         terminalreporter.section(title)
         for row in table.rows:

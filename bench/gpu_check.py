@@ -8,9 +8,8 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -18,16 +17,28 @@ from typing import NamedTuple
 
 import torch
 
+from bench.naming import ENDED, STARTED
+
 SECONDS = 530  # for everything
 LAST_WORDS_SECONDS = 5
 ROOT = Path(__file__).parents[1]
 PYTHON = (sys.executable, "-m")
-PYTEST = (*PYTHON, "pytest", "-q", "--tb=line", "--show-capture=no", "--disable-warnings")
+PYTEST = (
+    *PYTHON,
+    "pytest",
+    "-q",
+    "--tb=line",
+    "--show-capture=no",
+    "--disable-warnings",
+    "-p",
+    "bench.naming",
+)
 KERNEL_TESTS = [
     f"tests/ops/test_{name}.py" for name in ("conv_cuda", "augment", "norm", "lasso", "probe")
 ]
 SMALL = "not any_shape and not real_layers and not graph"  # a sanitizer slows kernels 100-fold
 BENCHMARKS = [f"bench/test_{name}.py" for name in ("cuda_layers", "cuda_step", "divide", "probe")]
+TRANSFORMER = "--model=vit_small_patch14_dinov2", "--size=126", "--steps=40"
 SANITIZER = (
     "compute-sanitizer",
     "--error-exitcode=1",
@@ -45,7 +56,7 @@ class Part(NamedTuple):
     environment: tuple[tuple[str, str], ...] = ()
 
 
-def stages(job: Sequence[str] = ()) -> list[list[Part]]:
+def stages(images: Sequence[str] = (), weights: Sequence[str] = ()) -> list[list[Part]]:
     """The parts of a stage run side by side. Whatever is timed has the card to itself."""
     dnc, tests = (*PYTHON, "dnc_ext"), (*PYTEST, "-p", "no:benchmark", "-m", "gpu")
     small = (*tests, "-k", SMALL, *KERNEL_TESTS)
@@ -60,7 +71,8 @@ def stages(job: Sequence[str] = ()) -> list[list[Part]]:
         ],
         [Part("tune", (*dnc, "tune"), 120, 40)],
         [Part("tune-depthwise", (*dnc, "tune", "--model=convnext_tiny"), 90, 25)],
-        [Part("job", (*PYTHON, "bench.gpu_job", *job), 90, 4)],
+        [Part("job", (*PYTHON, "bench.gpu_job", *images, *weights), 90, 4)],
+        [Part("job-transformer", (*PYTHON, "bench.gpu_job", *images, *TRANSFORMER), 60, 4)],
         [Part("benchmarks", benchmarks, 180, 110)],
     ]
 
@@ -71,18 +83,20 @@ def run_part(part: Part, deadline: float) -> tuple[str, str]:
     if (limit := min(part.seconds, deadline - start)) <= 0:
         return "NOT RUN: no time was left", ""
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        try:
-            child = subprocess.Popen(
-                part.command,
-                cwd=ROOT,
-                env=environment | dict(part.environment),
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except FileNotFoundError:
-            return f"NOT RUN: {part.command[0]} is not installed", ""
+    try:
+        child = subprocess.Popen(
+            part.command,
+            cwd=ROOT,
+            env=environment | dict(part.environment),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        return f"NOT RUN: {part.command[0]} is not installed", ""
+    with child, ThreadPoolExecutor(1) as reader:
+        output = reader.submit(follow, part.name, child.stdout or ())
         try:
             verdict = "FAILED" if child.wait(limit) else "passed"
         except subprocess.TimeoutExpired:
@@ -93,9 +107,21 @@ def run_part(part: Part, deadline: float) -> tuple[str, str]:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-        output.seek(0)
-        return f"{verdict} after {time.monotonic() - start:.0f} s", output.read()
+    return f"{verdict} after {time.monotonic() - start:.0f} s", output.result()
+
+
+def follow(name: str, lines: Iterable[str]) -> str:
+    """Shows each test as it starts. Gives the other output, and last the tests that never ended."""
+    kept, running = [], {}
+    for line in lines:
+        if line.startswith(STARTED):
+            print(f"{name}: {line}", end="", flush=True)
+            running[line.removeprefix(STARTED)] = None
+        elif line.startswith(ENDED):
+            running.pop(line.removeprefix(ENDED), None)
+        elif line.strip(" .s\n"):  # not pytest's marks of progress
+            kept.append(line)
+    return "".join([*kept, *(f"never ended: {test}" for test in running)])
 
 
 def check(stages: list[list[Part]], out: Path, seconds: float = SECONDS) -> bool:
@@ -121,9 +147,8 @@ def main() -> None:
     parser.add_argument("--images", type=Path, help="for the main job; default: the digits")
     parser.add_argument("--weights", type=Path, help="ResNet-18's; default: the model cache")
     options = parser.parse_args()
-    given = {"images": options.images, "weights": options.weights}
-    job = [f"--{name}={path.absolute()}" for name, path in given.items() if path]
-    everything = stages(job)
+    given = {"images": options.images, "weights": options.weights}.items()
+    everything = stages(*([f"--{name}={path.absolute()}"] if path else [] for name, path in given))
     names = [part.name for stage in everything for part in stage]
     if set(options.parts) - set(names):
         parser.error(f"the parts are {', '.join(names)}")

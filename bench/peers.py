@@ -8,26 +8,43 @@ import os
 import sys
 
 import numpy as np
-import timm
 import torch
+from sklearn.datasets import load_sample_images
+from torchvision.transforms import v2
 
+from dnc_ext.models import input_spec_of, load_backbone, record_input_spec
 from dnc_ext.ops.build import targets
 
 # Neither may report on the benchmark to its maker.
 sys.modules["openvino_telemetry"] = None
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+MODELS = {
+    "ResNet-18": "resnet18.a1_in1k",
+    "ResNet-50": "resnet50",
+    "ConvNeXt-Tiny": "convnext_tiny.fb_in22k",
+    "DINOv2-small": "vit_small_patch14_dinov2",
+}
+CALIBRATION_BATCHES = 4
 
-def has_bfloat16():
-    return targets.cpu_isa() == "avx512_bf16"
+
+def fastest_float():
+    """Without the instructions, a peer's bfloat16 is slower than its float32."""
+    return "bfloat16" if targets.cpu_isa() == "avx512_bf16" else "float32"
 
 
-def backbone(name):
-    """With random weights, and no residual branch that starts at zero."""
-    torch.manual_seed(0)
-    options = {"zero_init_last": False} if "resnet" in name else {"ls_init_value": 0.3}
-    model = timm.create_model(name, num_classes=0, **options).eval()
+def backbone(title, size):
+    model = load_backbone(MODELS[title]).eval()
+    record_input_spec(model, input_spec_of(model, size))
     return model.to(memory_format=torch.channels_last)
+
+
+def photos(count, size):
+    """(count, 3, size, size) uint8: crops of the two photos that scikit-learn ships."""
+    torch.manual_seed(0)
+    whole = [torch.tensor(photo).permute(2, 0, 1) for photo in load_sample_images().images]
+    crop = v2.RandomResizedCrop(size, (0.15, 1))
+    return torch.stack([crop(whole[i % len(whole)]) for i in range(count)])
 
 
 def export(model, shape, path):
@@ -35,16 +52,25 @@ def export(model, shape, path):
     return str(path)
 
 
-def openvino(path, batch, precision):
-    """Batches run side by side, which beats its setting for latency."""
+def openvino(path, batch, precision, calibration=None):
+    """Batches run side by side, which beats its setting for latency.
+
+    With images for a `calibration`, NNCF quantises it to int8, and `precision` is the rest's.
+    """
     import openvino
 
+    model = openvino.Core().read_model(path)
+    if calibration is not None:
+        import nncf
+
+        batches = [part.numpy() for part in calibration.split(batch)[:CALIBRATION_BATCHES]]
+        model = nncf.quantize(model, nncf.Dataset(batches), subset_size=len(batches))
     settings = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
         "PERFORMANCE_HINT": "THROUGHPUT",
     }
-    queue = openvino.AsyncInferQueue(openvino.Core().compile_model(path, "CPU", settings))
+    queue = openvino.AsyncInferQueue(openvino.Core().compile_model(model, "CPU", settings))
 
     def run(images):
         parts = [None] * (len(images) // batch)

@@ -21,6 +21,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 class Stock(nn.Module):
     """The plain modules under autocast. Frozen convolutions are cast once, not in every step."""
 
+    precision = "bfloat16"
+
     def __init__(self, model, compiled):
         super().__init__()
         for module in model.to(memory_format=torch.channels_last).modules():

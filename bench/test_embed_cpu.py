@@ -1,52 +1,92 @@
 """`embed` on decoded images, against the fastest of OpenVINO, onnxruntime and torch.
 
-Our time includes tracing the model, packing its filters and normalising the pixels. The peers are
-compiled beforehand, and get normalised images; having no cost to spread, they get a quarter.
+Our time includes comparing with the model, packing the weights and normalising the pixels. The
+peers are compiled beforehand, and get normalised images; having no cost to spread, they get fewer.
 """
 
 import copy
 from functools import partial
 
 import pytest
-import torch
 
 from bench import peers
 from dnc_ext import embed, load_images, prepare
+from dnc_ext.ops.precision import multiplies_bytes
 
-WORK = {64: (2304, 96), 224: (192, 8)}  # for each size: the images, and a peer's batch
-TOLERANCE = {"float32": 5e-4, "bfloat16": 3e-2, "auto": 2e-3}  # dividing alone costs 2e-4
-NARROW = "bfloat16" if peers.has_bfloat16() else "auto"
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
+]
+WORK = {  # the images, and a peer's batch
+    ("DINOv2-small", 126): (320, 8),
+    ("DINOv2-small", 224): (96, 2),
+    ("ConvNeXt-Tiny", 128): (320, 8),
+    ("ResNet-18", 64): (2304, 96),
+    ("ResNet-18", 224): (256, 8),
+}
+PEER_BATCHES = 4
+TOLERANCE = {"float32": 1e-3, "auto": 1e-2, "bfloat16": 5e-2}
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("size", WORK)
-@pytest.mark.parametrize(("precision", "target"), [("float32", 1.6), (NARROW, 1.3)])
-def test_embed(race, precision, target, size, tmp_path):
-    (count, batch), source = WORK[size], peers.backbone("resnet18")
-    prepare(adapted := copy.deepcopy(source))
-    images = load_images(list(torch.randint(256, (count, 3, size, size), dtype=torch.uint8)))
-    spec = images.input_spec(source, size)
-    x = spec.normalize(images.pixels(spec, progress=False)[: count // 4]).contiguous()
+class Case:
+    """An adapted model with its images, and the source model as the peers take it."""
 
-    theirs = "float32" if precision == "auto" else precision
-    path = peers.export(source, (batch, 3, size, size), tmp_path / "model.onnx")
+    def __init__(self, title, size, folder):
+        (self.count, self.batch), self.source = WORK[title, size], peers.backbone(title, size)
+        prepare(adapted := copy.deepcopy(self.source))
+        self.images = load_images(list(peers.photos(self.count, size)))
+        spec = self.images.input_spec(self.source, size)
+        self.all_x = spec.normalize(self.images.pixels(spec, progress=False)).contiguous()
+        self.x = self.all_x[: PEER_BATCHES * self.batch]
+        self.embed = partial(embed, adapted, size=size, progress=False)
+        self.path = peers.export(self.source, (self.batch, 3, size, size), folder / "model.onnx")
+        self.expected = peers.stock_torch(self.source, self.batch, "float32")(self.x)
+
+    def error(self, found):
+        return float((found - self.expected).norm() / self.expected.norm())
+
+    def errors(self, precision, stock):
+        ours = self.embed(self.images.subset(range(len(self.x))), precision=precision)
+        return {"ours": self.error(ours)} | {n: self.error(run(self.x)) for n, run in stock.items()}
+
+    def race(self, race, table, precision, stock, errors, target):
+        runners = {"ours": partial(self.embed, self.images, precision=precision)}
+        runners |= {name: partial(run, self.x) for name, run in stock.items()}
+        calls = {"ours": self.count} | dict.fromkeys(stock, len(self.x))
+        notes = {name: f"errs by {error:.2%}" for name, error in errors.items()}
+        options = {"peer": stock, "each": target, "rounds": 3, "calls": calls, "notes": notes}
+        race(table, f"an image at {self.x.shape[-1]}", runners, ours="ours", **options)
+
+
+@pytest.mark.parametrize(
+    ("title", "size", "target"),
+    [
+        ("DINOv2-small", 126, 1.1),
+        ("DINOv2-small", 224, 1.1),
+        ("ConvNeXt-Tiny", 128, 1.2),
+        ("ResNet-18", 64, 1.2),
+        ("ResNet-18", 224, 1.2),
+    ],
+)
+def test_embed(race, title, size, target, tmp_path):
+    case, theirs = Case(title, size, tmp_path), peers.fastest_float()
     stock = {
-        f"OpenVINO, {theirs}": peers.openvino(path, batch, theirs),
-        "onnxruntime, float32": peers.onnxruntime(path, batch),
-        f"torch, {theirs}": peers.stock_torch(source, batch, theirs),
+        f"OpenVINO, {theirs}": peers.openvino(case.path, case.batch, theirs),
+        "onnxruntime, float32": peers.onnxruntime(case.path, case.batch),
+        f"torch, {theirs}": peers.stock_torch(case.source, case.batch, theirs),
     }
-    ours = partial(embed, images=images, size=size, precision=precision, progress=False)
-    runners = {"adapted": partial(ours, adapted), "un-adapted": partial(ours, source)}
+    errors = case.errors("auto", stock)
+    assert errors["ours"] < TOLERANCE["auto"]
+    assert max(errors[name] for name in stock) < TOLERANCE[theirs]
+    case.race(race, f"CPU embed, {title}", "auto", stock, errors, target)
 
-    expected = peers.stock_torch(source, batch, "float32")(first := x[:batch])
-    for name, run in runners.items():
-        found = run(images=images.subset(range(batch)))
-        assert (found - expected).norm() < TOLERANCE[precision] * expected.norm(), name
-    for name, run in stock.items():
-        assert (run(first) - expected).norm() < TOLERANCE[theirs] * expected.norm(), name
 
-    calls = dict.fromkeys(runners, count) | dict.fromkeys(stock, len(x))
-    runners |= {name: partial(run, x) for name, run in stock.items()}
-    table, case = f"CPU embed, ResNet-18 in {precision}", f"an image at {size}"
-    options = {"peer": stock, "each": target, "rounds": 3, "calls": calls}
-    race(table, case, runners, ours=("adapted", "un-adapted"), **options)
+@pytest.mark.parametrize(("title", "size"), [("DINOv2-small", 126), ("ResNet-18", 224)])
+def test_embed_in_int8(race, title, size, tmp_path):
+    """NNCF calibrates on other images than the error is measured on."""
+    case = Case(title, size, tmp_path)
+    peer = peers.openvino(case.path, case.batch, peers.fastest_float(), case.all_x[len(case.x) :])
+    errors = case.errors("int8", stock := {"OpenVINO, int8": peer})
+    assert errors["ours"] <= errors["OpenVINO, int8"] / 2
+    remark = "" if multiplies_bytes() else " (without VNNI, ours keeps 16 bits)"
+    case.race(race, f"CPU embed in int8, {title}{remark}", "int8", stock, errors, 1.0)

@@ -39,6 +39,24 @@ def test_a_part_that_fails_or_hangs_does_not_stop_the_others(tmp_path):
     assert not gpu_check.check(stages[-1:], out, seconds=0)
 
 
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_test_that_never_ends_is_named(workers, tmp_path, capsys):
+    lost = "def test_lost(): time.sleep(0.5); os.killpg(0, 9)"  # the part has a group of its own
+    (tmp_path / "test_two.py").write_text(f"import os, time\ndef test_fine(): pass\n{lost}")
+    command = (
+        *gpu_check.PYTEST,
+        "-p",
+        "no:benchmark",
+        "-n",
+        workers,
+        str(tmp_path / "test_two.py"),
+    )
+    assert not gpu_check.check([[Part("tests", command, 120)]], out := tmp_path / "report.txt")
+    assert out.read_text().count("never ended") == 1
+    assert out.read_text().endswith("test_two.py::test_lost\n")
+    assert "test_two.py::test_fine\n" in capsys.readouterr().out
+
+
 def test_the_files_that_it_names_exist():
     words = {word for stage in gpu_check.stages() for part in stage for word in part.command}
     files = {word.replace(".", "/") + ".py" for word in words if word.startswith("bench.")}

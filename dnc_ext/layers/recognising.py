@@ -49,6 +49,10 @@ def _timm_convnext(block: Any) -> Block:
     conv = block.conv_dw
     _require_idle(block.shortcut, block.drop_path)
     _require(type(conv) in (nn.Conv2d, AtomConv2d, UpdatedLayer) and conv.padding_mode == "zeros")
+    # Its result must have the shape of its input.
+    sides = zip(conv.kernel_size, conv.dilation, strict=True)
+    _require(conv.padding == tuple((size - 1) * step / 2 for size, step in sides))
+    _require(conv.stride == (1, 1) and conv.in_channels == conv.out_channels)
     scale = None if block.gamma is None else (block, "gamma")
     return ConvNeXtBlock(block, (_timm_mlp(block.norm, block.mlp, scale),), conv)
 
