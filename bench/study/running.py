@@ -59,7 +59,7 @@ def measure(case: Case, data: Path, runs: Path) -> Record:
 def read_out(description: Description, pool: Tensor) -> Tensor:
     """All images' features, as after `conform(..., steps=0)` on those of the `pool`."""
     seen = Description(description.output[pool], [part[pool] for part in description.statistics])
-    plan = plan_for(views := views_of(seen), None)
+    plan = plan_for(views := views_of(seen))
     return fit_read_out(seen, [], plan.inner_weight, plan.teacher(views))(description)
 
 

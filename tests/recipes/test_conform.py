@@ -257,7 +257,7 @@ def test_a_compiled_model_trains_as_the_plain_one(images):
 def test_a_narrow_precision_gives_the_gradient_of_float32(images, precision, traced):
     steps, gradients = [], []
     for name in "float32", precision:
-        model = small_model().eval()
+        model = small_model("norm").eval()
         if not traced:
             model.register_forward_hook(lambda *_: None)
         steps.append(step := make_step(model, images, "neighbors", precision=name))
@@ -266,7 +266,7 @@ def test_a_narrow_precision_gives_the_gradient_of_float32(images, precision, tra
         gradients.append(torch.cat([weight.grad.flatten() for weight in step.parameters]))
     expected = resolve_precision(precision, torch.device("cpu"))
     assert step.student.products == ("float32" if expected == "int16" and not traced else expected)
-    assert F.cosine_similarity(*gradients, dim=0) > 0.9  # the atoms' come from part of the batch
+    assert F.cosine_similarity(*gradients, dim=0) > 0.98
 
 
 def test_modes_record_and_progress(images, monkeypatch, capsys):

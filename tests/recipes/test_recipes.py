@@ -97,7 +97,7 @@ def test_refining_quiets_what_varies_within_every_class():
 
 def purity(description, second, labels):
     """The share of the teacher's nearest neighbours that are of an image's own class."""
-    plan = plan_for(views := views_of(description), second)
+    plan = plan_for(views := views_of(description), views_of(second))
     neighbors = graph.nearest(plan.teacher(views), 8)
     return (labels[neighbors] == labels[:, None]).float().mean(), plan
 

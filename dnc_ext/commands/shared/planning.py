@@ -11,6 +11,7 @@ from dnc_ext import models
 from dnc_ext.adapt.methods import is_papers
 from dnc_ext.data import ImageSet
 from dnc_ext.inference.encoder import Encoder
+from dnc_ext.recipes.neighbors.enlarged import enlarged_size
 from dnc_ext.recipes.neighbors.options import USUAL_IMAGES, NeighborsOptions
 from dnc_ext.recipes.neighbors.recipe import Neighbors
 from dnc_ext.recipes.options import Options
@@ -71,6 +72,7 @@ def announce(job: Adapt | Run, model: nn.Module, options: Options, images: int) 
         steps = Neighbors.default_steps(taken, 0) if stepping.steps is None else stepping.steps
         views = steps * 2 * (stepping.batch_size or Neighbors.batch_size)
         passes = taken * (2 if steps else 1) + views * TRAINING_PASSES
+        passes += taken * (enlarged_size(size) / size) ** 2 if steps and not options.second else 0
         passes += images if options.max_images and taken < images else 0
         seconds = passes * _seconds_an_image(model, size)
         if options.second and (second := options.second.model_on(models.device_of(model))):

@@ -1,4 +1,4 @@
-"""Neighbour graphs over unit vectors. Memory grows with the links, never with all the pairs."""
+"""Neighbour graphs over unit vectors."""
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,8 @@ def with_self(neighbors: Tensor) -> Tensor:
 def clustering(neighbors: Tensor) -> float:
     """The clustering coefficient: how often one of a row's neighbours is a neighbour of another."""
     rows, count = neighbors.shape
-    linked = neighbors[neighbors][:, :, :, None] == neighbors[:, None, None, :]
+    links = torch.zeros(rows, rows, dtype=torch.bool).scatter_(1, neighbors, True)
+    linked = links[neighbors[:, :, None], neighbors[:, None, :]]
     return int(linked.sum()) / (rows * count * (count - 1))
 
 

@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from dnc_ext.models import Description
-from dnc_ext.recipes.neighbors.teacher import View, teacher_of, views_of, weights_of
+from dnc_ext.recipes.neighbors.teacher import View, teacher_of
+
+# The view in which the images form the clearest clusters is mostly the one that knows their
+# classes. An output has fewer dimensions, and so clusters somewhat better even if it knows no more.
+CLUSTERING_POWER = 20  # a view that clusters 3.5% better gets twice the weight
+OUTPUT_DISCOUNT = 0.88
+LEAST_OUTPUT_WEIGHT = 0.2
+FAR_RATIO = 1.1  # by which the inner layers must cluster better than the output
 
 
 @dataclass(frozen=True)
@@ -15,21 +22,29 @@ class Plan:
     trained to make them, so they must not be weighed again.
     """
 
-    weights: list[float]  # of the model's own views, and then of any second teacher's
-    inner_weight: float  # of the view of all layers, among the model's own
-    second_views: Sequence[View]
+    weights: list[float]  # of the model's own views, and then of the `others`
+    others: Sequence[View]  # of the enlarged images, or by a second teacher
+    inner_weight: float  # of the inner layers in the read-out
+    is_far: bool  # whether the output has much to learn from the inner layers
 
-    @property
-    def is_far(self) -> bool:
-        """Whether the inner layers know these images better than the output does. Only then has
-        the output something to learn from them."""
-        return self.inner_weight > 0.5
-
-    def teacher(self, own_views: Sequence[View]) -> Tensor:
-        return teacher_of([view.vectors for view in (*own_views, *self.second_views)], self.weights)
+    def teacher(self, own: Sequence[View]) -> Tensor:
+        return teacher_of([view.vectors for view in (*own, *self.others)], self.weights)
 
 
-def plan_for(own_views: Sequence[View], second: Description | None) -> Plan:
-    second_views = [] if second is None else views_of(second)
-    inner_weight = sum(weights_of(own_views)[1:])
-    return Plan(weights_of([*own_views, *second_views]), inner_weight, second_views)
+def plan_for(own: Sequence[View], others: Sequence[View] = ()) -> Plan:
+    output, inner = max(_best(own, False), _best(others, False)), _best([*own, *others], True)
+    inner_weight = sum(weights_of(own)[1:])
+    return Plan(weights_of([*own, *others]), others, inner_weight, inner > FAR_RATIO * output)
+
+
+def weights_of(views: Sequence[View]) -> list[float]:
+    """They sum to 1."""
+    outputs = torch.tensor([not view.is_inner for view in views])
+    clusterings = torch.tensor([view.clustering for view in views])
+    logits = CLUSTERING_POWER * clusterings.where(~outputs, OUTPUT_DISCOUNT * clusterings).log()
+    of_outputs = logits.where(outputs, -torch.inf).softmax(0)
+    return logits.softmax(0).lerp(of_outputs, LEAST_OUTPUT_WEIGHT).tolist()
+
+
+def _best(views: Sequence[View], is_inner: bool) -> float:
+    return max((view.clustering for view in views if view.is_inner == is_inner), default=0)

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from dnc_ext import distributed
 from dnc_ext.devices import upload
+from dnc_ext.errors import InputError
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.models import Description, ReadOut, backbone_of
 from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
+from dnc_ext.recipes.neighbors.enlarged import describe_enlarged
 from dnc_ext.recipes.neighbors.graph import nearest, with_self
 from dnc_ext.recipes.neighbors.options import NeighborsOptions
 from dnc_ext.recipes.neighbors.plan import plan_for
@@ -47,10 +49,11 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         super().__init__(student, settings)
         self.given = options = options or NeighborsOptions()
         description = self._describe()
-        self.plan = plan_for(views := views_of(description), second)
+        views, other = views_of(description), second or self._enlarged()
+        self.plan = plan_for(views, views_of(other) if other else [])
         self.read_out = self._fit(description, teacher := self.plan.teacher(views))
         options.untrained_read_out = self.read_out
-        if self.plan.second_views and are_unrelated(views, self.plan.second_views):
+        if second and are_unrelated(views, self.plan.others):
             self.notes.append(
                 "The teacher has nothing in common with the model. Are its features those of "
                 "these images, in their order?"
@@ -122,6 +125,17 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         encoder = Encoder(student.model, student.spec, student.precision, read_out=False)
         pixels = student.images.store.split(encoder.batch_size)
         return encoder.describe(pixels, len(student), self.settings.progress)
+
+    def _enlarged(self) -> Description | None:
+        """It takes four passes' time, so only a training is worth it."""
+        try:
+            if self.settings.steps:
+                return describe_enlarged(self.student, self.settings.progress)
+        except InputError as error:
+            self.notes.append(
+                f"The teacher saw no enlarged images, since {str(error).rstrip('.')}."
+            )
+        return None
 
     def _fit(self, description: Description, teacher: Tensor) -> ReadOut:
         layers = backbone_of(self.student.model).inner_positions()

@@ -22,7 +22,6 @@ ROUNDS = 8  # of refining
 SHRINKAGE = 0.03  # of the covariance between neighbours, toward equal variances
 EMPHASIS = 0.35  # the power of its own spread by which a refined direction is stretched
 SMOOTHINGS = 4
-CLUSTERING_POWER = 12  # a view that clusters 6% better gets twice the weight
 SEARCHED_IMAGES = 2048  # of a larger set, only so many are searched in each round
 TIE_BREAK = 1e-3  # in cosine, from the first row to the last
 
@@ -32,6 +31,7 @@ class View(NamedTuple):
 
     vectors: Tensor  # (N, k) unit rows
     clustering: float
+    is_inner: bool  # whether it has the inner layers, or else the output alone
 
 
 def views_of(description: Description) -> list[View]:
@@ -48,14 +48,7 @@ def view_of(parts: Sequence[Tensor]) -> View:
     count = min(COMPONENTS, math.ceil(len(parts[0]) / IMAGES_PER_COMPONENT))
     found = components_of(parts, [1.0] * len(parts), count)
     vectors = refined(F.normalize(found.values * found.scales))
-    return View(vectors, clustering_of(vectors))
-
-
-def weights_of(views: Sequence[View]) -> list[float]:
-    """They sum to 1. The view in which the images form the clearest clusters is mostly the one
-    that knows their classes."""
-    powers = [view.clustering**CLUSTERING_POWER for view in views]
-    return [power / sum(powers) for power in powers]
+    return View(vectors, clustering_of(vectors), len(parts) > 1)
 
 
 def teacher_of(views: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
@@ -95,9 +88,9 @@ def refined(rows: Tensor) -> Tensor:
 
 
 def clustering_of(rows: Tensor) -> float:
-    """How well unit rows cluster, above 0. With very few rows, all views tie."""
+    """How well unit rows cluster, above 0, at the scale of a class. With very few rows, all views tie."""
     rows = _sample(rows)
-    if (count := min(NEIGHBORS, len(rows) // IMAGES_PER_COMPONENT)) < 2:
+    if (count := min(math.isqrt(len(rows)), len(rows) // IMAGES_PER_COMPONENT)) < 2:
         return 1.0
     # Equal rows must agree on their neighbours, or a perfect view would seem not to cluster.
     neighbors = nearest(rows, count, torch.linspace(TIE_BREAK, 0, len(rows)))
