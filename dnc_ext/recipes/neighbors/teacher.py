@@ -88,7 +88,7 @@ def refined(rows: Tensor) -> Tensor:
 
 
 def clustering_of(rows: Tensor) -> float:
-    """How well unit rows cluster, above 0, at the scale of a class. With very few rows, all views tie."""
+    """How well unit rows cluster, above 0. With very few rows, all views tie."""
     rows = _sample(rows)
     if (count := min(math.isqrt(len(rows)), len(rows) // IMAGES_PER_COMPONENT)) < 2:
         return 1.0
