@@ -14,6 +14,7 @@ from bench.study.sets import Split, description_of, images_of, split_of
 from dnc_ext import conform, prepare
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.models import Description, load_backbone
+from dnc_ext.recipes.neighbors.enlarged import enlarged_size
 from dnc_ext.recipes.neighbors.plan import plan_for
 from dnc_ext.recipes.neighbors.read_out import fit_read_out
 from dnc_ext.recipes.neighbors.teacher import views_of
@@ -47,8 +48,9 @@ def measure(case: Case, data: Path, runs: Path) -> Record:
     labels, options = images_of(data, case.data).labeling.indices, case.options
     split = split_of(labels, case.seed, case.pool, options.pop("skew", None))
     if options == {"steps": 0}:  # which needs no model, once the set is described
-        description = description_of(data, runs, case.data, case.model, case.size)
-        record, output, features = {}, description.output, read_out(description, split.pool)
+        sizes = filter(None, (case.size, enlarged_size(case.size)))
+        own, *larger = (description_of(data, runs, case.data, case.model, size) for size in sizes)
+        record, output, features = {}, own.output, read_out(split.pool, own, *larger)
     else:
         record, output, features = _trained(case, data, split, options)
     for name, rows in ("output", output), ("features", features):
@@ -56,11 +58,15 @@ def measure(case: Case, data: Path, runs: Path) -> Record:
     return record
 
 
-def read_out(description: Description, pool: Tensor) -> Tensor:
+def read_out(pool: Tensor, own: Description, enlarged: Description | None = None) -> Tensor:
     """All images' features, as after `conform(..., steps=0)` on those of the `pool`."""
-    seen = Description(description.output[pool], [part[pool] for part in description.statistics])
-    plan = plan_for(views := views_of(seen))
-    return fit_read_out(seen, [], plan.inner_weight, plan.teacher(views))(description)
+
+    def of_pool(whole: Description) -> Description:
+        return Description(whole.output[pool], [part[pool] for part in whole.statistics])
+
+    views = views_of(seen := of_pool(own))
+    plan = plan_for(views, views_of(of_pool(enlarged)) if enlarged else [])
+    return fit_read_out(seen, [], plan.inner_weight, plan.teacher(views))(own)
 
 
 def _trained(

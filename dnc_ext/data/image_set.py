@@ -158,6 +158,12 @@ class ImageSet:
         subset._whole = self._whole or self
         return subset
 
+    def quiet(self) -> "ImageSet":
+        """The same images, whose decoding gives no warnings."""
+        same = self.subset(range(len(self)))
+        same.note = lambda name, facts: None
+        return same
+
     def in_folders(self) -> "ImageSet":
         """Of a folder's images, those that lie in a subfolder, as if there were no others."""
         source = copy.copy(self.source)

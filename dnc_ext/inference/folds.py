@@ -21,11 +21,16 @@ def units_per_class(labels: Tensor, units: Tensor) -> Tensor:
     return ((units * classes + labels).unique() % classes).bincount()
 
 
-def folds_of(labels: Tensor, units: Tensor, count: int) -> Tensor:
-    """(N,) from 0, with each class spread evenly over the `count` folds."""
-    if are_single(units):
-        return labels.argsort(stable=True).argsort() % count
-    return deal(labels, units, count)
+def folds_of(labels: Tensor, units: Tensor, count: int, by_rank: bool = False) -> Tensor:
+    """(N,) from 0, with each class spread evenly over the `count` folds.
+
+    The folds are of equal size or, `by_rank`, every class starts at the first. Then each fit to a
+    few labels lacks as many of one class as of another.
+    """
+    if not are_single(units):
+        return deal(labels, units, count)
+    places, counts = labels.argsort(stable=True).argsort(), labels.bincount()
+    return (places - by_rank * (counts.cumsum(0) - counts)[labels]) % count
 
 
 def deal(labels: Tensor, units: Tensor, count: int) -> Tensor:

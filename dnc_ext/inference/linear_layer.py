@@ -68,16 +68,21 @@ def fit_layer(
 
     It has the classes that some image has: at least two, or one if the labels are multi-label.
     """
-    return cross_validate(features, labels, units, FOLDS, progress).layer
+    return cross_validate(features, labels, units, FOLDS, progress, by_rank=True).layer
 
 
 @torch.autocast("cpu", enabled=False)
 def cross_validate(
-    features: Tensor, labels: Labels, units: Tensor | None, count: int, progress: Progress = False
+    features: Tensor,
+    labels: Labels,
+    units: Tensor | None,
+    count: int,
+    progress: Progress = False,
+    by_rank: bool = False,
 ) -> CrossValidation:
     """`fit_layer` by `count` folds, with what each image got while it was held out."""
     labels, units = labels.used(), torch.arange(len(labels)) if units is None else units
-    folds = folds_of(labels.strata, units, count)
+    folds = folds_of(labels.strata, units, count, by_rank)
     fit = _of_several if labels.multi_label else _of_one
     return fit(features, labels, units, folds, progress)
 

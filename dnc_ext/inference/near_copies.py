@@ -29,9 +29,7 @@ Matches = Callable[[Tensor], Tensor]  # pairs of rows (P, 2) → (P,), as `match
 
 def thumbnails(images: ImageSet) -> Tensor:
     """(N, SIDE, SIDE) uint8, in grey."""
-    quiet = images.subset(range(len(images)))
-    quiet.note = lambda name, facts: None  # whoever embeds them has warned already
-    return in_grey(quiet.pixels(SIDE, progress=False))
+    return in_grey(images.quiet().pixels(SIDE, progress=False))  # whoever embeds them has warned
 
 
 def in_grey(pixels: Tensor) -> Tensor:

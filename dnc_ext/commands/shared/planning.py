@@ -72,7 +72,7 @@ def announce(job: Adapt | Run, model: nn.Module, options: Options, images: int) 
         steps = Neighbors.default_steps(taken, 0) if stepping.steps is None else stepping.steps
         views = steps * 2 * (stepping.batch_size or Neighbors.batch_size)
         passes = taken * (2 if steps else 1) + views * TRAINING_PASSES
-        passes += taken * (enlarged_size(size) / size) ** 2 if steps and not options.second else 0
+        passes += taken * (enlarged_size(size) / size) ** 2 if not options.second else 0
         passes += images if options.max_images and taken < images else 0
         seconds = passes * _seconds_an_image(model, size)
         if options.second and (second := options.second.model_on(models.device_of(model))):

@@ -70,7 +70,7 @@ class NeighborsOptions(Options):
         return [] if self.labeled is None else [(self.labeled, spec)]
 
     def arguments(self, student: Student, images: ImageSet, progress: Progress) -> tuple[Any, ...]:
-        return self, self.second and self.second.describe(images, student.device, progress)
+        return self, images
 
 
 def well_spread(features: Tensor, count: int) -> list[int]:

@@ -32,9 +32,9 @@ class Plan:
 
 
 def plan_for(own: Sequence[View], others: Sequence[View] = ()) -> Plan:
-    output, inner = max(_best(own, False), _best(others, False)), _best([*own, *others], True)
-    inner_weight = sum(weights_of(own)[1:])
-    return Plan(weights_of([*own, *others]), others, inner_weight, inner > FAR_RATIO * output)
+    output, *inner = others or own  # the closer look tells better
+    is_far = any(view.clustering > FAR_RATIO * output.clustering for view in inner)
+    return Plan(weights_of([*own, *others]), others, sum(weights_of(own)[1:]), is_far)
 
 
 def weights_of(views: Sequence[View]) -> list[float]:
@@ -44,7 +44,3 @@ def weights_of(views: Sequence[View]) -> list[float]:
     logits = CLUSTERING_POWER * clusterings.where(~outputs, OUTPUT_DISCOUNT * clusterings).log()
     of_outputs = logits.where(outputs, -torch.inf).softmax(0)
     return logits.softmax(0).lerp(of_outputs, LEAST_OUTPUT_WEIGHT).tolist()
-
-
-def _best(views: Sequence[View], is_inner: bool) -> float:
-    return max((view.clustering for view in views if view.is_inner == is_inner), default=0)

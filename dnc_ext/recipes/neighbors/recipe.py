@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dnc_ext import distributed
+from dnc_ext.data import ImageSet
 from dnc_ext.devices import upload
 from dnc_ext.errors import InputError
 from dnc_ext.inference.encoder import Encoder
@@ -43,23 +44,23 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         student: Student,
         settings: Settings,
         options: NeighborsOptions | None = None,
-        second: Description | None = None,
+        images: ImageSet | None = None,
     ) -> None:
-        """`second` is a second teacher's description of the student's images."""
+        """`images` are the student's, for a teacher that reads them at another size."""
         super().__init__(student, settings)
         self.given = options = options or NeighborsOptions()
         description = self._describe()
-        views, other = views_of(description), second or self._enlarged()
+        views, other = views_of(description), images and self._other_description(images)
         self.plan = plan_for(views, views_of(other) if other else [])
         self.read_out = self._fit(description, teacher := self.plan.teacher(views))
         options.untrained_read_out = self.read_out
-        if second and are_unrelated(views, self.plan.others):
+        if options.second and are_unrelated(views, self.plan.others):
             self.notes.append(
                 "The teacher has nothing in common with the model. Are its features those of "
                 "these images, in their order?"
             )
 
-        far = self.plan.is_far or second is not None or bool(student.spec.visible)
+        far = self.plan.is_far or options.second is not None or bool(student.spec.visible)
         far = settings.earlier.get("far", far if options.far is None else options.far)
         far = distributed.shared(far > 0.5)  # another device's rounding could tip it
         self.findings.update(inner_weight=self.plan.inner_weight, far=float(far))
@@ -71,8 +72,8 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         self.learning_rate *= min(1, len(student) / FULL_RATE_IMAGES)
 
         self.inputs["far"] = options.far
-        if options.second is not None and second is not None:
-            self.inputs["teacher"] = options.second.identity or second.output
+        if options.second and other:
+            self.inputs["teacher"] = options.second.identity or other.output
         self.length = description.output.norm(dim=1).mean().item()
         partners = with_self(nearest(teacher, min(round(len(teacher) ** 0.5), len(teacher) - 1)))
         self.restore({"vectors": teacher, "partners": partners})
@@ -126,11 +127,12 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         pixels = student.images.store.split(encoder.batch_size)
         return encoder.describe(pixels, len(student), self.settings.progress)
 
-    def _enlarged(self) -> Description | None:
-        """It takes four passes' time, so only a training is worth it."""
+    def _other_description(self, images: ImageSet) -> Description | None:
+        """That of a second teacher, or else the model's own of the enlarged images."""
+        if second := self.given.second:
+            return second.describe(images, self.student.device, self.settings.progress)
         try:
-            if self.settings.steps:
-                return describe_enlarged(self.student, self.settings.progress)
+            return describe_enlarged(self.student, images, self.settings.progress)
         except InputError as error:
             self.notes.append(
                 f"The teacher saw no enlarged images, since {str(error).rstrip('.')}."
