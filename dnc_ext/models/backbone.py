@@ -35,6 +35,7 @@ class Backbone(ABC):
 
     precedence: ClassVar[int] = 1  # of the families that fit a model, the highest takes it
     statistics_per_layer: ClassVar[int]
+    rate_share: ClassVar[float] = 1  # of a ConvNet's learning rate, that the family bears
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model

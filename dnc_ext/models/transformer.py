@@ -17,6 +17,7 @@ LARGEST_WORKING_SIZE = 224  # DINOv2 is published at 518, which takes seven time
 
 class Transformer(Backbone):
     statistics_per_layer = 3
+    rate_share = 0.12
 
     @property
     @abstractmethod

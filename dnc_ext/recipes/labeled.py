@@ -24,7 +24,7 @@ from dnc_ext.inference.near_copies import units_in
 from dnc_ext.models import evaluating, read_out_of, unwrapped
 from dnc_ext.progress import Progress
 from dnc_ext.recipes.arguments import check_training
-from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
+from dnc_ext.recipes.learning_rates import ScaledRecipe, scaled_rate
 from dnc_ext.recipes.losses import length_loss
 from dnc_ext.settings import HELD_OUT, PRECISION
 from dnc_ext.training.augmentation import Augmentation
@@ -53,7 +53,7 @@ class Finetune(ScaledRecipe):
         super().__init__(student, settings)
         self.labels, self.held = labels.matrix if labels.multi_label else labels.indices, held
         self.inputs = {"labels": self.labels, "held-out images": held}
-        self.learning_rate = RATE * typical_scale(student.model)
+        self.learning_rate = scaled_rate(student.model, RATE)
         self.undo = snapshot(changing(student.model).values())
         features = student.embed(settings.progress).cpu()
         self.earlier_read_out = read_out_of(student.model)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dnc_ext.adapt.bands import added_weight
 from dnc_ext.adapt.division import spatial_convolutions
 from dnc_ext.layers import AtomLayer
-from dnc_ext.models import input_spec_of
+from dnc_ext.models import backbone_of, input_spec_of
 from dnc_ext.training.recipe import Recipe
 
 BETAS, WARM_UP_STEPS = (0.9, 0.99), 10
@@ -41,6 +41,11 @@ def typical_scale(model: nn.Module) -> float:
         if weight.ndim == 1 and name.endswith("weight")
     ]
     return (torch.stack(sizes).median().item() if sizes else 0.0) or 1.0
+
+
+def scaled_rate(model: nn.Module, rate: float) -> float:
+    """`rate` is for a ConvNet whose scales are of size 1."""
+    return rate * typical_scale(model) * backbone_of(model).rate_share
 
 
 def early_parameters(model: nn.Module) -> set[nn.Parameter]:

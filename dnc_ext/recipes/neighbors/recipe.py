@@ -12,7 +12,7 @@ from dnc_ext.devices import upload
 from dnc_ext.errors import InputError
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.models import Description, ReadOut, backbone_of
-from dnc_ext.recipes.learning_rates import ScaledRecipe, typical_scale
+from dnc_ext.recipes.learning_rates import ScaledRecipe, scaled_rate
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.enlarged import describe_enlarged
 from dnc_ext.recipes.neighbors.graph import nearest, with_self
@@ -68,7 +68,7 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         if not settings.steps_given:
             steps = settings.earlier.get("steps", math.ceil(effort * settings.steps))
             self.settings = replace(settings, steps=int(steps))
-        self.learning_rate = effort * RATE * typical_scale(student.model)
+        self.learning_rate = scaled_rate(student.model, effort * RATE)
         self.learning_rate *= min(1, len(student) / FULL_RATE_IMAGES)
 
         self.inputs["far"] = options.far
