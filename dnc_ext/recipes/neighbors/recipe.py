@@ -1,6 +1,5 @@
 """Teaches each image's neighbours to the model's output, and reads the model out."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -26,9 +25,9 @@ from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student
 
-STEPS = 300
+STEPS = 150
 RATE = 0.042  # for scales of size 1
-NEAR_SHARE = 0.2  # of the steps and of the rate: a model that knows the images has much to lose
+NEAR_STEPS, NEAR_SHARE = 60, 0.2  # and of the rate: a model that knows the images has much to lose
 FULL_RATE_IMAGES = 200  # fewer show too little of the domain to move the model far
 TEMPERATURE = 0.1  # of the teacher
 
@@ -64,11 +63,12 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         far = settings.earlier.get("far", far if options.far is None else options.far)
         far = distributed.shared(far > 0.5)  # another device's rounding could tip it
         self.findings.update(inner_weight=self.plan.inner_weight, far=float(far))
-        effort = 1 if far else NEAR_SHARE
         if not settings.steps_given:
-            steps = settings.earlier.get("steps", math.ceil(effort * settings.steps))
+            steps = settings.earlier.get(
+                "steps", settings.steps if far else min(settings.steps, NEAR_STEPS)
+            )
             self.settings = replace(settings, steps=int(steps))
-        self.learning_rate = scaled_rate(student.model, effort * RATE)
+        self.learning_rate = scaled_rate(student.model, RATE if far else NEAR_SHARE * RATE)
         self.learning_rate *= min(1, len(student) / FULL_RATE_IMAGES)
 
         self.inputs["far"] = options.far
