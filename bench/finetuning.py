@@ -1,8 +1,8 @@
-"""The table on fine-tuning in docs/results.md.
+"""What fine-tuning, and then int8, make of ResNet-18's accuracy.
 
     python -m bench.finetuning DATA RUNS eurosat blood
 
-DATA holds the sets' class folders. RUNS keeps their adapters, as for bench.labeling.
+DATA holds the sets' class folders. RUNS keeps their adapters.
 """
 
 import sys
@@ -13,7 +13,6 @@ import onnxruntime
 from sklearn.metrics import balanced_accuracy_score
 from torch import nn
 
-from bench.labeling import MODEL, POOL, SIZE, TESTED
 from dnc_ext import (
     conform,
     export,
@@ -28,6 +27,8 @@ from dnc_ext.data import ImageSet
 from dnc_ext.inference.export.onnx_file import input_of
 from dnc_ext.models import input_spec_of, load_backbone
 from dnc_ext.training import reusing_memory
+
+MODEL, SIZE, POOL, TESTED = "resnet18.a1_in1k", 64, 1350, 300
 
 
 def accuracy(model: nn.Module, pool: ImageSet, test: ImageSet) -> float:

@@ -1,11 +1,14 @@
 """The tables on labeling in docs/results.md.
 
     python -m bench.labeling DATA RUNS [suggest] [skewed] [reject] [check] [bias] [intervals]
+        [calibration]
 
-DATA holds the sets' class folders. RUNS keeps each set's adapter and features for later calls.
+DATA holds the sets' class folders. The features are the default's, from the descriptions that
+bench.study keeps in RUNS.
 """
 
 import argparse
+from functools import cache
 from math import nan
 from pathlib import Path
 from statistics import fmean, stdev
@@ -16,7 +19,9 @@ import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix, roc_auc_score
 from torch import Tensor
 
-from dnc_ext import conform, embed, load_adapter, load_images, prepare, save_adapter
+from bench.study import sets
+from bench.study.running import read_out
+from dnc_ext import conform, prepare
 from dnc_ext.data import Labels
 from dnc_ext.fewshot import sample_episodes
 from dnc_ext.fewshot.evaluation import classify
@@ -29,10 +34,11 @@ from dnc_ext.inference.familiarity import LIMIT, Familiarity
 from dnc_ext.inference.linear_layer import fit_layer
 from dnc_ext.inference.suggestion import choose
 from dnc_ext.models import load_backbone
-from dnc_ext.training import reusing_memory
+from dnc_ext.settings.presets import DINOV2
 
 SETS = "eurosat", "blood", "dtd", "plantvillage", "ucmerced", "birds", "caltech101"
-MODEL, SIZE, POOL, TESTED = "resnet18.a1_in1k", 64, 1350, 300
+TILE = 64  # EuroSAT's side
+BINS = 10  # of confidence
 ROUNDS = 2, 1, 1  # labels for each class
 
 
@@ -56,27 +62,15 @@ class Split(NamedTuple):
         return 100 * matrix.diagonal().mean()
 
 
+@cache
 def split_of(name: str, model: str = "adapted", common: int | None = None) -> Split:
     """With `common`, that class makes up 80% of the pool on which the model adapts."""
-    stem = ARGUMENTS.runs / f"{name}{'' if common is None else f'-skew{common}'}-r18-{SIZE}"
-    if not (file := stem.with_suffix(".pt")).exists():
-        images = load_images(ARGUMENTS.data / name)
-        positions = {name: position for position, name in enumerate(images.names)}
-        unlabeled, rest = images.split(min(POOL, len(images) // 2))
-        pool, test = ([positions[n] for n in s.names] for s in (unlabeled, rest.at_most(TESTED)))
-        if common is not None:
-            pool, test = skewed_rows(images.labeling.indices, common).tolist(), []
-        both, network = images.subset(pool + test), load_backbone(MODEL)
-        found = {"source": embed(network, both, size=SIZE)}
-        prepare(network)
-        with reusing_memory():
-            conform(network, images.subset(pool), size=SIZE)
-        save_adapter(network, stem.with_suffix(".safetensors"))
-        found |= {"adapted": embed(network, both), "labels": both.labeling.indices}
-        torch.save(found | {"names": both.names, "pool": len(pool)}, file)
-    stored = torch.load(file)
-    features, labels, count = stored[model], stored["labels"], stored["pool"]
-    return Split(features[:count], labels[:count], features[count:], labels[count:])
+    size, folders = 126 if name == "eurosat" else 224, (ARGUMENTS.data, ARGUMENTS.runs)
+    description = sets.description_of(*folders, name, DINOV2, size)
+    labels = sets.images_of(ARGUMENTS.data, name).labeling.indices
+    pool, _, test = sets.split_of(labels, 0, common=common)
+    features = description.output if model == "source" else read_out(pool, description)(description)
+    return Split(features[pool], labels[pool], features[test], labels[test])
 
 
 def skewed_rows(labels: Tensor, common: int) -> Tensor:
@@ -168,25 +162,27 @@ def reject() -> None:
 
 def frames() -> None:
     """All of `predict --reject`, from EuroSAT's pixels on."""
-    model = load_adapter(load_backbone(MODEL), ARGUMENTS.runs / f"eurosat-r18-{SIZE}.safetensors")
-    images, split = load_images(ARGUMENTS.data / "eurosat"), split_of("eurosat")
-    positions = {name: position for position, name in enumerate(images.names)}
-    rows = [positions[n] for n in torch.load(ARGUMENTS.runs / f"eurosat-r18-{SIZE}.pt")["names"]]
+    images = sets.images_of(ARGUMENTS.data, "eurosat")
+    rows = sets.split_of(images.labeling.indices, 0)
+    parts = [
+        images.subset(each[:count].tolist()) for each, count in ((rows.pool, 300), (rows.test, 100))
+    ]
+    prepare(model := load_backbone(DINOV2))
+    conform(model, parts[0], steps=0, size=126)
     torch.manual_seed(0)
     made = {
-        "black": torch.zeros(3, SIZE, SIZE),
-        "white": torch.ones(3, SIZE, SIZE),
-        "noise": torch.rand(3, SIZE, SIZE),
-        "grey noise": torch.rand(1, SIZE, SIZE).expand(3, -1, -1),
-        "larger noise": torch.rand(3, 4 * SIZE, 4 * SIZE),
-        "dark noise": 0.02 * torch.rand(3, SIZE, SIZE),
-        "coarse noise": F.interpolate(torch.rand(1, 3, SIZE // 4, SIZE // 4), SIZE)[0],
+        "black": torch.zeros(3, TILE, TILE),
+        "white": torch.ones(3, TILE, TILE),
+        "noise": torch.rand(3, TILE, TILE),
+        "grey noise": torch.rand(1, TILE, TILE).expand(3, -1, -1),
+        "larger noise": torch.rand(3, 4 * TILE, 4 * TILE),
+        "dark noise": 0.02 * torch.rand(3, TILE, TILE),
+        "coarse noise": F.interpolate(torch.rand(1, 3, TILE // 4, TILE // 4), TILE)[0],
     }
-    parts = rows[: len(split.pool)], rows[len(split.pool) :: 3]
-    encoder = Encoder(model)
-    pool, test, odd = embed_sets(encoder, *map(images.subset, parts), list(made.values()))
-    found = []
-    for known, rows in halves(split):
+    encoder = Encoder(model, precision="auto")
+    pool, test, odd = embed_sets(encoder, *parts, list(made.values()))
+    found, labels = [], [each.images.labeling.indices for each in (pool, test)]
+    for known, rows in halves(Split(pool.features, labels[0], test.features, labels[1])):
         support = Embedded(pool.images.subset(rows.tolist()), *(part[rows] for part in pool[1:]))
         classifier = Classifier.of(encoder, support)
         kept, caught = (
@@ -263,9 +259,9 @@ def intervals() -> None:
     """Of the five-shot gain, between disjoint samples of EuroSAT's test images."""
     before, after = split_of("eurosat", "source"), split_of("eurosat")
     gains = []
-    for seed in range(4):
+    for seed in range(10):
         order = shuffled(len(after.truth), seed)
-        for rows in order[after.truth[order].argsort(stable=True)].view(-1, 10).T:
+        for rows in order[after.truth[order].argsort(stable=True)].view(-1, 4).T:
             episodes = sample_episodes(after.truth[rows], "0123456789", 5)
             old, new = (
                 classify(split.test[rows], episodes, "centroid") for split in (before, after)
@@ -278,8 +274,33 @@ def intervals() -> None:
     )
 
 
+def calibration() -> None:
+    """Of `predict`: the gap between confidence and accuracy, averaged over bins by their counts."""
+    print("| Set | Calibration error with 1 / 5 / 20 labels a class |\n|---|---|")
+    for name in SETS:
+        split, errors = split_of(name), []
+        for count in 1, 5, 20:
+            found = []
+            for seed in range(10):
+                order = shuffled(len(split.pool), seed)
+                rows = torch.cat(
+                    [order[split.labels[order] == k][:count] for k in range(split.classes)]
+                )
+                sure, guesses = fit_layer(split.pool[rows], named(split.labels[rows])).best(
+                    split.test
+                )
+                found.append(torch.stack([sure, guesses == split.truth]))
+            sure, right = torch.cat(found, 1)
+            gaps = torch.zeros(BINS).index_add(
+                0, (sure * BINS).long().clamp(max=BINS - 1), sure - right
+            )
+            errors.append(f"{100 * gaps.abs().sum() / len(sure):.1f}")
+        print(f"| {name} | {' / '.join(errors)} |", flush=True)
+
+
 if __name__ == "__main__":
     tables = {table.__name__: table for table in (suggest, skewed, reject, check, bias, intervals)}
+    tables["calibration"] = calibration
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)

@@ -28,8 +28,8 @@ def test_the_study_resumes_and_its_cached_read_out_is_the_products(tmp_path, cap
     images, pool = sets.images_of(tmp_path, "digits"), torch.arange(60)
     prepare(model := load_backbone(path))
     conform(model, images.subset(pool.tolist()), steps=0, size=8)
-    both = (sets.description_of(tmp_path, tmp_path, "digits", str(path), size) for size in (8, 16))
-    cached = running.read_out(pool, *both)
+    both = [sets.description_of(tmp_path, tmp_path, "digits", str(path), size) for size in (8, 16)]
+    cached = running.read_out(pool, *both)(both[0])
     distances = torch.stack([torch.pdist(rows[60:]) for rows in (cached, embed(model, images))])
     assert distances.corrcoef()[0, 1] > 0.99
 

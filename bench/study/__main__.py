@@ -7,7 +7,8 @@ done unless RUNS holds it already, so the command resumes.
 
 A variant is "default", or settings with commas between them: any option of `conform`, `method`, and
 `skew`, the number of the class that then makes up 80% of the pool. With "steps=0", the output is
-the un-adapted model's, and the features are those of its read-out.
+the un-adapted model's, and the features are those of its read-out. "adapted_on=SET" fits that to
+another set.
 """
 
 import argparse

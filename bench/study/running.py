@@ -13,7 +13,7 @@ from bench.study.scoring import all_class, five_way
 from bench.study.sets import Split, description_of, images_of, split_of
 from dnc_ext import conform, prepare
 from dnc_ext.inference.encoder import Encoder
-from dnc_ext.models import Description, load_backbone
+from dnc_ext.models import Description, ReadOut, load_backbone
 from dnc_ext.recipes.neighbors.enlarged import enlarged_size
 from dnc_ext.recipes.neighbors.plan import plan_for
 from dnc_ext.recipes.neighbors.read_out import fit_read_out
@@ -47,10 +47,16 @@ def measure(case: Case, data: Path, runs: Path) -> Record:
     """Scores of the model's plain "output" and of its "features", which have the read-out."""
     labels, options = images_of(data, case.data).labeling.indices, case.options
     split = split_of(labels, case.seed, case.pool, options.pop("skew", None))
-    if options == {"steps": 0}:  # which needs no model, once the set is described
+    if other := options.pop("adapted_on", None):
+        own, theirs = (
+            description_of(data, runs, n, case.model, case.size) for n in (case.data, other)
+        )
+        pool = split_of(images_of(data, other).labeling.indices, case.seed, case.pool).pool
+        record, output, features = {}, own.output, read_out(pool, theirs)(own)
+    elif options == {"steps": 0}:  # which needs no model, once the set is described
         sizes = filter(None, (case.size, enlarged_size(case.size)))
         own, *larger = (description_of(data, runs, case.data, case.model, size) for size in sizes)
-        record, output, features = {}, own.output, read_out(split.pool, own, *larger)
+        record, output, features = {}, own.output, read_out(split.pool, own, *larger)(own)
     else:
         record, output, features = _trained(case, data, split, options)
     for name, rows in ("output", output), ("features", features):
@@ -58,15 +64,15 @@ def measure(case: Case, data: Path, runs: Path) -> Record:
     return record
 
 
-def read_out(pool: Tensor, own: Description, enlarged: Description | None = None) -> Tensor:
-    """All images' features, as after `conform(..., steps=0)` on those of the `pool`."""
+def read_out(pool: Tensor, own: Description, enlarged: Description | None = None) -> ReadOut:
+    """That of `conform(..., steps=0)` on the images of the `pool`."""
 
     def of_pool(whole: Description) -> Description:
         return Description(whole.output[pool], [part[pool] for part in whole.statistics])
 
     views = views_of(seen := of_pool(own))
     plan = plan_for(views, views_of(of_pool(enlarged)) if enlarged else [])
-    return fit_read_out(seen, [], plan.inner_weight, plan.teacher(views))(own)
+    return fit_read_out(seen, [], plan.inner_weight, plan.teacher(views))
 
 
 def _trained(
