@@ -18,6 +18,7 @@ FOLDS = 5
 # the measurement.
 USUAL_SHARPNESS, SHARPNESS_SPREAD = 2.0, 0.3
 SHARPNESSES = USUAL_SHARPNESS * 2 ** torch.linspace(-4, 2, 61)
+ODDS_SHARES, ODDS_SPREAD = torch.linspace(0, 1, 5), 0.5  # a half-normal share; see `_of_several`
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +106,8 @@ def _of_one(
     # A unit's images of one class count as one.
     cells, total = cells_of(truth, units), int(counts.sum())
     shares = total / (classes * counts[truth]).clamp(min=total) / cells.bincount()[cells]
-    sharpness = _sharpness(logits.T - logits.gather(1, truth[:, None]).T, 0, shares)
+    costs = _costs(logits.T - logits.gather(1, truth[:, None]).T, 0, shares)
+    sharpness = SHARPNESSES[costs.argmin()]
     layer = LinearLayer(labels.classes, sharpness * weights[-1], sharpness * biases[-1])
     return CrossValidation(layer, sharpness * logits, tested)
 
@@ -113,8 +115,10 @@ def _of_one(
 def _of_several(
     features: Tensor, labels: Labels, units: Tensor, folds: Tensor, progress: Progress
 ) -> CrossValidation:
-    """One regression for each label, in which yes and no weigh the same. Adding the label's odds
-    among the images then turns its logit into that of a probability.
+    """One regression for each label, in which yes and no weigh the same.
+
+    With many labeled images, adding the label's log odds turns its logit into a probability's. With
+    few, the fit leans against a rare label already. So the held-out images choose a share of them.
     """
     truth, classes = labels.matrix, len(labels.classes)
     held = folds == folds.unique()[:, None]
@@ -132,10 +136,14 @@ def _of_several(
     margins, offsets = (
         F.pad((against * each)[counted][None], (0, 0, 0, 1)) for each in (logits, odds)
     )
-    sharpness = _sharpness(margins, offsets, (counted / units.bincount()[units, None])[counted])
-    bias = sharpness * biases[-1].nan_to_num(posinf=0) + odds  # all images may have a label
+    shares = (counted / units.bincount()[units, None])[counted]
+    costs = torch.stack([_costs(margins, share * offsets, shares) for share in ODDS_SHARES])
+    costs += (ODDS_SHARES[:, None] / ODDS_SPREAD).square() / 2
+    row, column = divmod(int(costs.argmin()), len(SHARPNESSES))
+    sharpness, shift = SHARPNESSES[column], ODDS_SHARES[row] * odds
+    bias = (sharpness * biases[-1] + shift).where(no > 0, odds)  # all images may have a label
     layer = LinearLayer(labels.classes, sharpness * weights[-1], bias, multi_label=True)
-    return CrossValidation(layer, sharpness * logits + odds, tested)
+    return CrossValidation(layer, sharpness * logits + shift, tested)
 
 
 def _as_yes(weights: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,8 +158,8 @@ def _held_out(features: Tensor, held: Tensor, weights: Tensor, biases: Tensor) -
     return logits
 
 
-def _sharpness(margins: Tensor, offsets: Tensor | float, shares: Tensor) -> Tensor:
-    """The most probable factor on the logits, given N held-out answers that weigh `shares`.
+def _costs(margins: Tensor, offsets: Tensor | float, shares: Tensor) -> Tensor:
+    """How improbable each of `SHARPNESSES` is, given N held-out answers that weigh `shares`.
 
     `margins` (choices, N) is how far each choice's logit lies above the true one's, and `offsets`
     a further margin that is not scaled.
@@ -159,4 +167,4 @@ def _sharpness(margins: Tensor, offsets: Tensor | float, shares: Tensor) -> Tens
     factors = SHARPNESSES[:, None, None].split(1 + MAX_VALUES // (1 + margins.numel()))
     losses = torch.cat([(part * margins + offsets).logsumexp(1) @ shares for part in factors])
     prior = (SHARPNESSES / USUAL_SHARPNESS).log().square() / (2 * SHARPNESS_SPREAD**2)
-    return SHARPNESSES[(losses + prior).argmin()]
+    return losses + prior
