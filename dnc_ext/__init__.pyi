@@ -14,6 +14,7 @@ from .inference import predict as predict
 from .inference import suggest as suggest
 from .inference.export import export as export
 from .inference.mapping import map_scene as map_scene
+from .inference.unusual import find_unusual as find_unusual
 from .layers import AtomConv2d as AtomConv2d
 from .layers import AtomLinear as AtomLinear
 from .ops.conv.functional import atom_conv2d as atom_conv2d

@@ -13,6 +13,7 @@ from dnc_ext.settings.everyday import (
     Map,
     Predict,
     Suggest,
+    Unusual,
 )
 
 
@@ -110,6 +111,17 @@ def map_(job: Map, show: Show) -> None:
     show(execute(job), "")
 
 
+def unusual(job: Unusual, show: Show) -> None:
+    """Rank images by how far they lie from good ones, or from each other, and show where.
+
+    Example: dnc unusual parts --good passed --out odd.csv
+    """
+    from dnc_ext.commands.unusual import execute, ranking_csv
+
+    result = execute(job)
+    show(result, "" if job.out else ranking_csv(result))
+
+
 def embed(job: Embed, show: Show) -> None:
     """Write each image's features and file name to a file for numpy.load.
 
@@ -131,4 +143,4 @@ def export(job: Export, show: Show) -> None:
     show(result, verification_table(result["verified"]) if result["verified"] else "")
 
 
-COMMANDS = [label, fit, adapt, suggest, check, predict, finetune, map_, embed, export]
+COMMANDS = [label, fit, adapt, suggest, check, predict, finetune, map_, unusual, embed, export]

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from dnc_ext.data import splitting
 from dnc_ext.data.decode.band_options import Reading
 from dnc_ext.data.decode.remarks import Note, Remarks
+from dnc_ext.data.decode.rendering import Sides
 from dnc_ext.data.decoder import SMALLER, Decoder, as_bytes
 from dnc_ext.data.labels.labels import Labels
 from dnc_ext.data.listing.dataset import DatasetSource
@@ -270,6 +271,11 @@ class ImageSet:
         """`store(size).split(count)`, for one pass: a large set is decoded as it is read."""
         spec = self._spec(size)
         return self._decoder.batches(spec, count, self.note or self.remarks(spec), progress)
+
+    def resized(self, spec: InputSpec | int, sides: Sides) -> Iterator[np.ndarray]:
+        """Each image in turn, not as a square but with the `sides` that suit its own."""
+        images = self.source.resized(self._indices, self._spec(spec), sides)
+        return map(as_bytes, images) if isinstance(spec, int) else images
 
     def remarks(self, spec: InputSpec) -> Remarks:
         return Remarks(spec, self.reading.tile)

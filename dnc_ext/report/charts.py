@@ -1,4 +1,4 @@
-"""The charts of accuracy and loss. Each is a phone's width, and holds no text of the user's."""
+"""The pages' charts. Each is a phone's width, and holds no text of the user's."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 INK, MUTED, BEFORE, AFTER = "#1c2430", "#566171", "#c3c9d2", "#0b62a4"
+FLAGGED = "#b84a00"
 INCHES = 4.2, 2.5
 MAX_LOSSES, LOSS_MEANS = 1000, 50  # points of the faint line and of the bold one
 LEAST_WINDOW = 5  # steps in a mean
@@ -72,6 +73,20 @@ def loss_chart(losses: Sequence[float]) -> Figure:
     axes.set(xlim=(0, len(values) + 1), xlabel="Step", ylabel="Loss")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     _legend(axes)
+    return figure
+
+
+def scores_chart(scores: np.ndarray, limit: float | None) -> Figure:
+    """How many images have each score. Those past any `limit` stand out."""
+    figure, axes = _blank()
+    bins = np.histogram_bin_edges(scores, 40).tolist()
+    past = scores > (np.inf if limit is None else limit)
+    axes.hist([scores[~past], scores[past]], bins, stacked=True, color=[BEFORE, FLAGGED])
+    if limit is not None:
+        axes.axvline(limit, color=INK, linewidth=0.8, linestyle=":", label="Limit")
+        axes.legend()
+    axes.set(xlabel="Score", ylabel="Images")
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return figure
 
 

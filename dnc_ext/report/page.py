@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from dnc_ext import __version__
 from dnc_ext.adapt.surgery import atoms_of
 from dnc_ext.data import ImageSet
+from dnc_ext.inference.unusual import Ranking
 from dnc_ext.models import input_spec_of
 from dnc_ext.report.atoms import compare_atoms
-from dnc_ext.report.charts import accuracy_chart, loss_chart, styled
+from dnc_ext.report.charts import accuracy_chart, loss_chart, scores_chart, styled
 from dnc_ext.report.embedding_map import embedding_maps, map_figure, symbol_figure
+from dnc_ext.report.heat import case_of
 from dnc_ext.report.inline import Photo, figure_uri, photo_of
 from dnc_ext.report.neighbors import neighborhoods
 
-MAX_MATRIX, MAX_SUSPECTS = 24, 24
+MAX_MATRIX, MAX_SUSPECTS, MAX_UNUSUAL = 24, 24, 30
 SHEET_SIZE = 256  # pixels
 
 
@@ -77,6 +79,15 @@ def contact_sheet(
     """The images that `table` lists, in its order, and the `classes` that have a label so far."""
     photos = [photo_of(images, position, size=SHEET_SIZE) for position in range(len(images))]
     return _rendered("sheet.html", photos=photos, table=table, classes=classes, several=multi_label)
+
+
+def unusual_page(ranking: Ranking, subject: str, table: str, has_good: bool) -> str:
+    """The most unusual images of the folder `subject`, of which `table` lists all."""
+    with styled():
+        chart = figure_uri(scores_chart(ranking.scores.numpy(), ranking.limit))
+    cases = [case_of(ranking, rank) for rank in range(min(len(ranking), MAX_UNUSUAL))]
+    shown = {"subject": subject, "table": table, "has_good": has_good}
+    return _rendered("unusual.html", ranking=ranking, chart=chart, cases=cases, **shown)
 
 
 def _shown_of(check: Mapping[str, Any] | None, images: ImageSet | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dnc_ext.errors import InputError
 RESULT_FORMAT = 1
 RESNET18 = "resnet18.a1_in1k"  # the paper's model, and the default of the research commands
 MOST_IMAGES = 8192  # that `neighbors` can describe in 4 GB
+MOST_TILES = 64  # of one image, in `dnc unusual`
 
 
 class Rule(NamedTuple):
@@ -49,3 +50,4 @@ POSITIVE = Rule("a positive number", lambda value: 0 < value < math.inf)
 PENALTY = Rule("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
 SHARE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
 HELD_OUT = Rule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5)
+FALSE_ALARMS, TILES = HELD_OUT, between(1, MOST_TILES)

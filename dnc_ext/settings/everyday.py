@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dnc_ext.errors import InputError
-from dnc_ext.settings import COUNT, HELD_OUT, SEED, between, one_of
+from dnc_ext.settings import COUNT, FALSE_ALARMS, HELD_OUT, SEED, TILES, between, one_of
 from dnc_ext.settings.groups import (
     ALGORITHM,
     NETWORK_TO_ADAPT,
@@ -275,6 +275,42 @@ class Map(Job):
     @property
     def files(self) -> tuple[Path, ...]:
         return self.out, self.out.with_suffix(".png")
+
+
+class Unusual(Job):
+    suffixes = (".csv",)
+
+    images: Path = argument("Any tree of images, or one image.")
+    good: Path | None = flag(
+        None, "Images without a fault. Default: what is rare in IMAGES is unusual.", metavar="DIR"
+    )
+    out: Path | None = flag(
+        None,
+        "The .csv file, with a page of heat maps beside it. Default: standard output.",
+        metavar="FILE",
+    )
+    false_alarms: float | None = flag(
+        None, "The share of good images that may be flagged. Default: 0.05.", FALSE_ALARMS
+    )
+    tiles: int | None = flag(
+        None, "About how many an image is cut into. Default: up to 16, by its size.", TILES
+    )
+    network: Network = group(
+        Network,
+        size=flag(
+            None, "A tile's input size. Default: 128 to 336, by the images'.", between(8, 1024)
+        ),
+    )
+    reading: Reading = group(Reading)
+    encoding: Encoding = group(Encoding, without=["no_cache"])
+
+    def validate(self) -> None:
+        if self.false_alarms and not self.good:
+            raise InputError("--false-alarms needs --good, the images that set the limit")
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.out, self.out.with_suffix(".html")) if self.out else ()
 
 
 class Finetune(Job):

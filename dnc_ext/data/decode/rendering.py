@@ -15,16 +15,22 @@ WHITE_16 = 65535
 NODATA_ROUNDING = 1e-5  # the tag is text, and often has six digits: -3.40282e+38
 
 Crop = Callable[[Image.Image], Image.Image]
+Sides = Callable[[int, int], tuple[int, int]]  # from an upright width and height to those wanted
 
 
-def render(raster: Raster, spec: InputSpec, crop: Crop) -> tuple[np.ndarray, float]:
-    """(size, size, channels), upright, and the share of the values that lay outside the range."""
+def render(
+    raster: Raster, spec: InputSpec, crop: Crop, sides: Sides | None = None
+) -> tuple[np.ndarray, float]:
+    """(size, size, channels) or with other `sides`, upright, and the share of the values that lay
+    outside the range."""
 
     def shaped(plane: Image.Image) -> np.ndarray:
         if raster.orientation != 1:
             plane.getexif()[ExifTags.Base.Orientation] = raster.orientation
             plane = ImageOps.exif_transpose(plane)
-        return np.asarray(crop(plane).resize((spec.size,) * 2, Image.Resampling.BILINEAR))
+        plane = crop(plane)
+        wanted = sides(*plane.size) if sides else (spec.size, spec.size)
+        return np.asarray(plane.resize(wanted, Image.Resampling.BILINEAR))
 
     if isinstance(raster.samples, Image.Image) and spec.format == 1:
         return shaped(on_white(raster.samples)), 0
@@ -39,7 +45,7 @@ def render(raster: Raster, spec: InputSpec, crop: Crop) -> tuple[np.ndarray, flo
     @cache  # a grey image's channels are one
     def channel(band: int, span: Range) -> np.ndarray:
         if band == samples.shape[2]:  # the blue of two bands
-            return np.zeros((spec.size,) * 2, np.uint8)
+            return np.zeros(channel(0, ranges[0]).shape, np.uint8)
         levels = _levels(samples[..., band], span, white, raster.nodata if raster.deep else None)
         known = levels.size - int(np.count_nonzero(np.isnan(levels)))
         outside.append(np.count_nonzero((levels < -1) | (levels > white + 1)) / max(known, 1))

@@ -19,7 +19,7 @@ from PIL import Image
 from dnc_ext.data.decode import read_file
 from dnc_ext.data.decode.raster import MAX_PIXELS, Raster, Request
 from dnc_ext.data.decode.remarks import Facts, Note
-from dnc_ext.data.decode.rendering import in_physical_units, render
+from dnc_ext.data.decode.rendering import Sides, in_physical_units, render
 from dnc_ext.data.labels.labels import Labels
 from dnc_ext.errors import InputError, UnreadableImages, first_line
 from dnc_ext.models import InputSpec
@@ -79,12 +79,14 @@ class Source:
             what = f"{self.where(index)} of the Dataset"
             raise InputError(f"cannot use {what}: {first_line(error)}") from error
 
-    def read(self, index: int, spec: InputSpec, note: Note | None = None) -> np.ndarray:
-        """(size, size, channels)"""
-        least = MAX_PIXELS if self.full_scale else spec.size
+    def read(
+        self, index: int, spec: InputSpec, note: Note | None = None, sides: Sides | None = None
+    ) -> np.ndarray:
+        """(size, size, channels), or with other `sides`."""
+        least = MAX_PIXELS if self.full_scale or sides else spec.size
         with self.opened(index, Request.of(spec, least)) as raster:
             assert raster
-            pixels, outside = render(raster, spec, partial(self.crop, index))
+            pixels, outside = render(raster, spec, partial(self.crop, index), sides)
         if note:
             note(self.names[index], Facts.of(raster, outside))
         return pixels
@@ -110,6 +112,12 @@ class Source:
             if causes:
                 raise UnreadableImages(causes) from error.__cause__
             raise
+
+    def resized(
+        self, indices: Sequence[int], spec: InputSpec, sides: Sides
+    ) -> Iterator[np.ndarray]:
+        """One image at a time, in order, each with its own `sides`."""
+        return self._in_threads(lambda block: self.read(block[0], spec, None, sides), indices, 1)
 
     def faults(self, indices: Sequence[int], spec: InputSpec) -> Iterator[str | None]:
         """For each image in turn, why it cannot be read, or None."""
