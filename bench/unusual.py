@@ -33,33 +33,30 @@ PIXEL_STEP = 3  # of the masks, only every third row and column is scored
 
 
 def tiles(model: nn.Module, data: Path) -> None:
-    """The groups are halved, and each half is searched with good images of the other.
-
-    The rules were chosen on the first half.
-    """
+    """Half of the groups are searched, with good images of the other half, on which the rules
+    were chosen."""
     root = data / "magnetic"
     with (root / "groups.csv").open() as table:
         groups = {root / "images" / row["file"]: row["group"] for row in csv.DictReader(table)}
     random.Random(0).shuffle(order := sorted(set(groups.values())))
-    for half in 1, 0:
-        files = [file for file, group in groups.items() if group in order[half::2]]
-        others = [file for file in groups if file not in files and file.parent.name == "free"]
-        good = random.Random(0).sample(others, GOOD)
-        start = time.process_time()
-        ranking = find_unusual(model, files, good, progress=False)
-        seconds = (time.process_time() - start) / (len(files) + GOOD)
-        kinds = np.array([Path(name).parent.name for name in ranking.names])
-        bad, scores = kinds != "free", ranking.scores.numpy()
-        flagged = scores > ranking.limit
-        known, new = (F.normalize(embed(model, each, progress=False)) for each in (good, files))
-        plain = auroc([file.parent.name != "free" for file in files], apart(new, known, 1))
-        print(f"Magnetic tiles, half {half + 1}: {(~bad).sum()} good and {bad.sum()} faulty")
-        print(f"  AUROC {auroc(bad, scores)}; output {plain}; {seconds:.2f} CPU seconds an image")
-        for kind in sorted(set(kinds[bad])):
-            own = ~bad | (kinds == kind)
-            print(f"    {kind} {auroc(bad[own], scores[own])}")
-        print(f"  flagged: {flagged[bad].mean():.1%} of faulty, {flagged[~bad].mean():.1%} of good")
-        print(f"  {against_masks(ranking, root)}", flush=True)
+    files = [file for file, group in groups.items() if group in order[1::2]]
+    others = [file for file in groups if file not in files and file.parent.name == "free"]
+    good = random.Random(0).sample(others, GOOD)
+    start = time.process_time()
+    ranking = find_unusual(model, files, good, progress=False)
+    seconds = (time.process_time() - start) / (len(files) + GOOD)
+    kinds = np.array([Path(name).parent.name for name in ranking.names])
+    bad, scores = kinds != "free", ranking.scores.numpy()
+    flagged = scores > ranking.limit
+    known, new = (F.normalize(embed(model, each, progress=False)) for each in (good, files))
+    plain = auroc([file.parent.name != "free" for file in files], apart(new, known, 1))
+    print(f"Magnetic tiles: {(~bad).sum()} good and {bad.sum()} faulty")
+    print(f"  AUROC {auroc(bad, scores)}; output {plain}; {seconds:.2f} CPU seconds an image")
+    for kind in sorted(set(kinds[bad])):
+        own = ~bad | (kinds == kind)
+        print(f"    {kind} {auroc(bad[own], scores[own])}")
+    print(f"  flagged: {flagged[bad].mean():.1%} of faulty, {flagged[~bad].mean():.1%} of good")
+    print(f"  {against_masks(ranking, root)}", flush=True)
 
 
 def against_masks(ranking: Ranking, root: Path) -> str:

@@ -32,7 +32,7 @@ def convnet():
 
 def seen(patches):
     """An image of one tile."""
-    return Seen(patches[None, None], [patches.mean((0, 1))])
+    return Seen(patches[None, None], [patches.mean((0, 1))], patches[0, 0])
 
 
 def test_the_heat_is_the_mahalanobis_distance_to_the_nearest_patch():

@@ -59,10 +59,16 @@ def sensors(monkeypatch):
         tifffile.imwrite(f"{name}.tif", values, **layout)
 
 
+def unusual(monkeypatch):
+    Path("parts").symlink_to("photos/2024/may")
+    Path("passed").symlink_to("photos/2024/june")
+
+
 GIVENS = {
     "docs/backbones.md": backbones,
     "docs/heads.md": heads,
     "docs/how-to/finetune.md": finetune,
+    "docs/how-to/unusual.md": unusual,
     "docs/methods.md": methods,
     "docs/recipes.md": recipes,
     "docs/sensors.md": sensors,

@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     heat: Tensor  # (h, w): each patch's distance from the nearest usual one
     spots: float  # the mean of its worst patches
     whole: float  # its own distance from the nearest usual images
-    nearest: int  # the position of the very nearest
+    nearest: int  # the position of the usual image that the model finds most alike
 
 
 class Memory:
@@ -53,6 +53,7 @@ class Memory:
         deviation = torch.cat([each + DEVIATION_FLOOR * each.mean() for each in deviations])
         self._scaling = torch.cat(parts, 1).mean(0), deviation.where(deviation > 0, 1)
         self._wholes = standardised(parts, *self._scaling)
+        self._outputs = torch.stack([each.output for each in own])
 
     def compare(self, image: Seen) -> Finding:
         rows = self._whitened(image.patches.flatten(0, -2))
@@ -63,8 +64,9 @@ class Memory:
 
         whole = standardised([part[None] for part in image.statistics], *self._scaling)
         apart = (self._wholes - whole).norm(dim=1) / math.sqrt(len(image.statistics))
-        near, which = apart.topk(min(NEAREST_IMAGES, len(apart)), largest=False)
-        return Finding(heat, _worst(heat), float(near.mean()), self._positions[which[0]])
+        near = apart.topk(min(NEAREST_IMAGES, len(apart)), largest=False).values
+        nearest = self._positions[int((self._outputs @ image.output).argmax())]
+        return Finding(heat, _worst(heat), float(near.mean()), nearest)
 
     def remoteness(self, image: Seen) -> float:
         """How far its worst patches lie from the mean, which a few others like them hardly move."""

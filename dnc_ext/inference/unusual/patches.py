@@ -23,6 +23,7 @@ class Seen(NamedTuple):
 
     patches: Tensor  # (rows, columns, h, w, c) in float16: a map of each tile
     statistics: list[Tensor]  # each (c,): of the same layers, over the whole image
+    output: Tensor  # (d,) of unit length
 
 
 def middle_positions(backbone: Backbone) -> range:
@@ -51,8 +52,9 @@ def look_at(encoder: Encoder, images: ImageSet, tiling: Tiling) -> Generator[See
         return backbone.as_map(seen), backbone.statistics(seen)
 
     def parts_of_each(x: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        maps, statistics = zip(*backbone.watch(encoder.network, x, positions, read)[1], strict=True)
-        parts = joined(maps).half(), *chain.from_iterable(statistics)
+        output, layers = backbone.watch(encoder.network, x, positions, read)
+        maps, statistics = zip(*layers, strict=True)
+        parts = joined(maps).half(), output, *chain.from_iterable(statistics)
         return zip(*(require_finite(part).cpu() for part in parts), strict=True)
 
     pending = tiles()
@@ -61,8 +63,9 @@ def look_at(encoder: Encoder, images: ImageSet, tiling: Tiling) -> Generator[See
         for first in (found := chain.from_iterable(results)):
             grid = grids.popleft()
             own = first, *islice(found, grid.numel() - 1)
-            patches, *statistics = map(torch.stack, zip(*own, strict=True))
-            yield Seen(patches.unflatten(0, grid), [part.mean(0) for part in statistics])
+            patches, *wholes = map(torch.stack, zip(*own, strict=True))
+            output, *statistics = (part.mean(0) for part in wholes)
+            yield Seen(patches.unflatten(0, grid), statistics, F.normalize(output, dim=0))
 
 
 def joined(maps: Sequence[Tensor]) -> Tensor:
