@@ -142,7 +142,7 @@ def test_deep_images_are_read_with_the_good_ones_range(vit):
     alone = find_unusual(vit, [new], good, **QUICK)
     with pytest.warns(DncWarning, match="range|level"):
         found = find_unusual(vit, [new, new * 2], good, **QUICK)
-    assert found.scores[found.names.index("0")] == pytest.approx(alone.scores[0], rel=1e-3)
+    torch.testing.assert_close(found.scores[found.names.index("0")], alone.scores[0])
 
 
 def test_few_images(vit):
