@@ -13,7 +13,10 @@ from .inference import embed as embed
 from .inference import predict as predict
 from .inference import suggest as suggest
 from .inference.export import export as export
-from .inference.mapping import map_scene as map_scene
+from .inference.maps.by_pixel import map_pixels as map_pixels
+from .inference.maps.by_tile import map_scene as map_scene
+from .inference.maps.fitting import fit_pixels as fit_pixels
+from .inference.maps.pixel_classifier import PixelClassifier as PixelClassifier
 from .inference.unusual import find_unusual as find_unusual
 from .layers import AtomConv2d as AtomConv2d
 from .layers import AtomLinear as AtomLinear

@@ -1,4 +1,4 @@
-"""The result of `dnc check`, for a terminal."""
+"""The results of `dnc check` and `dnc map`, for a terminal."""
 
 import shutil
 import textwrap
@@ -35,6 +35,28 @@ def verdict_text(check: Mapping[str, Any]) -> str:
 
 def _next(check: Mapping[str, Any]) -> str:
     return "\n".join(["Next:", *(_wrapped(step, "- ") for step in check["advice"])])
+
+
+def map_text(result: Mapping[str, Any]) -> str:
+    areas, held = result["square_metres"], result["held_out"]
+    unit, per, digits = ("km²", 1e6, 3) if areas and sum(areas.values()) >= 1e6 else ("m²", 1, 0)
+    judged = [f"{held['unit'].title()}s", "Recall, %"] if held else []
+    table = _table("Class", "Value", f"Area, {unit}" if areas else "Pixels", "Share, %", *judged)
+    for k, (name, share) in enumerate(result["shares"].items()):
+        area = f"{areas[name] / per:,.{digits}f}" if areas else f"{result['pixels'][name]:,}"
+        rates = (
+            [str(held["classes"][k]["labels"]), _rate(held["classes"][k]["recall"])] if held else []
+        )
+        table.add_row(plain(name), str(result["values"][name]), area, f"{100 * share:.1f}", *rates)
+    if not held:
+        return rendered(table)
+    verdict = f"No accuracy can be given: no class has two {held['unit']}s that lie apart."
+    if rate := held["balanced_accuracy"]:
+        verdict = (
+            f"With each {held['unit']} held out, the average class is {rate['value']:.0f}% right "
+            f"(95% interval: {rate['low']:.0f} to {rate['high']:.0f})."
+        )
+    return f"{rendered(table)}\n{_wrapped(verdict)}\n"
 
 
 def _section(title: str, lines: list[str]) -> str:

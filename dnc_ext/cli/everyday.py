@@ -1,6 +1,6 @@
 """The commands that lead from a folder of images to a classifier."""
 
-from dnc_ext.cli.checked import check_text, verdict_text
+from dnc_ext.cli.checked import check_text, map_text, verdict_text
 from dnc_ext.cli.printing import Show, verification_table
 from dnc_ext.settings.everyday import (
     Adapt,
@@ -102,13 +102,14 @@ def finetune(job: Finetune, show: Show) -> None:
 
 
 def map_(job: Map, show: Show) -> None:
-    """Classify a large scene tile by tile, and write a GeoTIFF and a picture of the classes.
+    """Classify each pixel or tile of a scene, and write a GeoTIFF and a picture of the classes.
 
-    Example: dnc map scene.tif --adapter tiles.safetensors --support labeled --out cover.tif
+    Example: dnc map scene.tif --labels points.geojson --out cover.tif
     """
     from dnc_ext.commands.map import execute
 
-    show(execute(job), "")
+    result = execute(job)
+    show(result, map_text(result) if "pixels" in result else "")
 
 
 def unusual(job: Unusual, show: Show) -> None:

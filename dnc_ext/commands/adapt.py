@@ -15,9 +15,10 @@ from dnc_ext.adapt.surgery import atoms_of
 from dnc_ext.commands.shared.outputs import Outputs, dropping_if_empty
 from dnc_ext.commands.shared.planning import announce, usual_images, with_preset
 from dnc_ext.commands.shared.stages import check_size, joined, ready_backend, timed, trained_values
-from dnc_ext.commands.shared.support import load_support
+from dnc_ext.commands.shared.support import load_support, reading_of
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.image_set import naming_all
+from dnc_ext.data.scenes.cutting import cut_scene
 from dnc_ext.devices import choose_device
 from dnc_ext.errors import InputError
 from dnc_ext.layers import AtomConv2d
@@ -45,11 +46,14 @@ def execute(job: Adapt) -> dict[str, Any] | None:
     outputs = Outputs(job)
     check_names(job.adapting, job.algorithm)
     with joined(job.network.device) as device:
-        if len(images := load_images(job.data, **job.reading.given())) < 2:
-            raise InputError(f"{job.data} has one image, but training needs two")
         support = load_support(job.support, job) if job.support else None
         if support and job.skip_bad:
             support = support.readable()
+        if job.data.expanduser().is_file():
+            sides = (job.tile, job.tile) if job.tile else support.tile if support else None
+            images = cut_scene(job.data, reading_of(job.reading), sides)
+        elif len(images := load_images(job.data, **job.reading.given())) < 2:
+            raise InputError(f"{job.data} has one image, but training needs two")
         job = with_preset(job, images, device)
         model = models.load_backbone(job.network.name, job.network.weights).to(device)
         done = adapt_as_asked(job, model, images, support, job.checkpoint, skip_bad=job.skip_bad)

@@ -106,7 +106,7 @@ def _of_one(
     # A unit's images of one class count as one.
     cells, total = cells_of(truth, units), int(counts.sum())
     shares = total / (classes * counts[truth]).clamp(min=total) / cells.bincount()[cells]
-    costs = _costs(logits.T - logits.gather(1, truth[:, None]).T, 0, shares)
+    costs = sharpness_costs(logits.T - logits.gather(1, truth[:, None]).T, 0, shares)
     sharpness = SHARPNESSES[costs.argmin()]
     layer = LinearLayer(labels.classes, sharpness * weights[-1], sharpness * biases[-1])
     return CrossValidation(layer, sharpness * logits, tested)
@@ -137,7 +137,9 @@ def _of_several(
         F.pad((against * each)[counted][None], (0, 0, 0, 1)) for each in (logits, odds)
     )
     shares = (counted / units.bincount()[units, None])[counted]
-    costs = torch.stack([_costs(margins, share * offsets, shares) for share in ODDS_SHARES])
+    costs = torch.stack(
+        [sharpness_costs(margins, share * offsets, shares) for share in ODDS_SHARES]
+    )
     costs += (ODDS_SHARES[:, None] / ODDS_SPREAD).square() / 2
     row, column = divmod(int(costs.argmin()), len(SHARPNESSES))
     sharpness, shift = SHARPNESSES[column], ODDS_SHARES[row] * odds
@@ -158,7 +160,7 @@ def _held_out(features: Tensor, held: Tensor, weights: Tensor, biases: Tensor) -
     return logits
 
 
-def _costs(margins: Tensor, offsets: Tensor | float, shares: Tensor) -> Tensor:
+def sharpness_costs(margins: Tensor, offsets: Tensor | float, shares: Tensor) -> Tensor:
     """How improbable each of `SHARPNESSES` is, given N held-out answers that weigh `shares`.
 
     `margins` (choices, N) is how far each choice's logit lies above the true one's, and `offsets`

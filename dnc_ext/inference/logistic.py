@@ -20,7 +20,7 @@ CURVATURE = 0.1  # of the loss, summed over the classes, at a typical solution
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
 def fit_logistic(
-    features: Tensor, labels: Tensor, classes: int, progress: Progress = False
+    features: Tensor, labels: Tensor, classes: int, progress: Progress = False, c: float = C
 ) -> tuple[Tensor, Tensor]:
     """The weights (fits, classes, d) and biases (fits, classes) for `features` (N, d).
 
@@ -34,21 +34,23 @@ def fit_logistic(
     if len(rows) < rows.shape[1]:  # the same fit, in the few directions that the rows span
         basis, triangle = torch.linalg.qr(rows.T)
         rows = triangle.T
-    moments = rows.T @ rows * (CURVATURE / classes * C)
+    moments = rows.T @ rows * (CURVATURE / classes * c)
     moments.diagonal().add_(1)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(moments)) * (C * len(rows))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(moments)) * (c * len(rows))
     preconditioner = torch.block_diag(inverse, torch.tensor(classes / CURVATURE))
     rows, found = F.pad(rows, (0, 1), value=1), []
     with progress_bar("Fitting the classifier", len(labels), progress) as advance:
         for part in labels.split(1 + MAX_VALUES // (len(rows) * classes)):
-            found.append(_minimised(rows, part, classes, preconditioner))
+            found.append(_minimised(rows, part, classes, preconditioner, c))
             advance(len(part))
     weight, bias = torch.cat(found).tensor_split([-1], 2)
     weight = (weight if basis is None else weight @ basis.T) / scale
     return weight, bias[..., 0] - weight @ centre
 
 
-def _minimised(rows: Tensor, labels: Tensor, classes: int, preconditioner: Tensor) -> Tensor:
+def _minimised(
+    rows: Tensor, labels: Tensor, classes: int, preconditioner: Tensor, c: float
+) -> Tensor:
     """(fits, classes, r + 1) for `rows` (N, r + 1), whose last column is ones.
 
     It takes nonlinear conjugate gradients (Polak and Ribière's). The logits are linear in the
@@ -61,7 +63,7 @@ def _minimised(rows: Tensor, labels: Tensor, classes: int, preconditioner: Tenso
     sizes = taken.sum(1, keepdim=True).clamp(min=1)
     spread = taken @ rows.square().sum(1, keepdim=True) / sizes
     spread -= (taken @ rows / sizes).square().sum(1, keepdim=True)
-    penalty = (spread.clamp(min=1e-4) / (C * sizes))[..., None].repeat(1, 1, rows.shape[1])
+    penalty = (spread.clamp(min=1e-4) / (c * sizes))[..., None].repeat(1, 1, rows.shape[1])
     penalty[..., -1] = 0  # on the bias
 
     def dot(a: Tensor, b: Tensor) -> Tensor:

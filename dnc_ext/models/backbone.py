@@ -106,6 +106,11 @@ class Backbone(ABC):
         values = self.statistics_per_layer * sum(self.width(layers[p]) for p in positions)
         return sorted(positions[:: 1 + values // MOST_STATISTICS])
 
+    def map_positions(self) -> list[int]:
+        """Which of `layers` tell the classes of pixels apart: one at each quarter of the depth."""
+        count = len(self.layers())
+        return sorted({min(count * quarter // 4, count - 1) for quarter in (1, 2, 3, 4)} - {-1})
+
     def describe(self, network: Network, x: Tensor, positions: Sequence[int]) -> Description:
         """The output and the statistics of those `layers`, from one pass of `network`."""
         output, found = self.watch(network, x, positions, self.statistics)

@@ -52,6 +52,10 @@ class Transformer(Backbone):
         )
         return [*firsts, self.final_norm]
 
+    def map_positions(self) -> list[int]:
+        """The middle block and the last. All have one grid, so more add little."""
+        return sorted({(len(self.blocks) - 1) // 2, len(self.blocks) - 1})
+
     def statistics(self, seen: Tensor) -> list[Tensor]:
         """The class token, and the patches' mean and standard deviation."""
         first, *patches = token_statistics(seen, self.prefix_tokens)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from matplotlib.figure import Figure
 
-from dnc_ext.inference.cover import Cover
+from dnc_ext.inference.maps.cover import Cover
 from dnc_ext.report.charts import styled
 
 PANEL_INCHES, LEGEND_INCHES, ROW_INCHES, DPI = 5.5, 3.2, 0.28, 150
@@ -21,7 +21,7 @@ def cover_png(cover: Cover, picture: np.ndarray, known: np.ndarray, title: str) 
         axis.owners((np.arange(count) + 0.5) * axis.edges[-1] / count)
         for axis, count in zip((cover.down, cover.across), known.shape, strict=True)
     )
-    labels, colours = np.where(known, cover.labels[np.ix_(rows, columns)], -1), cover.colours()
+    labels, colours = np.where(known, cover.labels[np.ix_(rows, columns)], -1), cover.legend.rgb
     shares = np.array([*cover.shares().values()])
     shown = np.argsort(-shares, kind="stable")[:MOST_CLASSES]
     names = [_shortened(cover.classes[label]) for label in shown]

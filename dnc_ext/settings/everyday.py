@@ -1,6 +1,7 @@
 """The records of the commands that lead from a folder of images to a classifier."""
 
 from pathlib import Path
+from typing import Any
 
 from dnc_ext.errors import InputError
 from dnc_ext.settings import COUNT, FALSE_ALARMS, HELD_OUT, SEED, TILES, between, one_of
@@ -8,6 +9,7 @@ from dnc_ext.settings.groups import (
     ALGORITHM,
     NETWORK_TO_ADAPT,
     PLAIN_TABLES,
+    SIZES,
     SKIP_BAD,
     UNGROUPED_TABLES,
     Adapting,
@@ -23,6 +25,7 @@ from dnc_ext.settings.record import Job, argument, flag, group, required
 
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
+TABLES = (".csv", ".tsv", ".xlsx")
 SUGGESTIONS = between(1, 1000)
 CLASSIFIER = flag(None, "A file of dnc fit, in place of labels and an adapter.", metavar="FILE")
 
@@ -45,8 +48,11 @@ def refuse_beside(classifier: Path | None, network: Network, **labels: object) -
 class Adapt(Job):
     suffixes = (".safetensors",)
 
-    data: Path = argument("Any tree of images.", metavar="IMAGES")
+    data: Path = argument("Any tree of images, or one scene to cut into tiles.", metavar="IMAGES")
     out: Path = required("The .safetensors file to write.", "FILE")
+    tile: int | None = flag(
+        None, "The side of a scene's tiles in pixels. Default: the support's, or 64.", SIZES
+    )
     support: Path | None = flag(
         None, "Labeled images, which choose how much of the change is kept.", metavar="DIR"
     )
@@ -65,6 +71,8 @@ class Adapt(Job):
 
     def validate(self) -> None:
         self.adapting.check_source()
+        if self.tile and self.data.expanduser().is_dir():
+            raise InputError(f"--tile cuts one scene, but {self.data} is a folder")
         if self.tables.labels and not self.support:
             raise InputError("--labels needs --support, the folder of the images that it names")
 
@@ -245,36 +253,98 @@ class Predict(Supported):
 
 
 class Map(Job):
-    suffixes = (".tif", ".tiff")
-
-    scene: Path = argument("One large image, such as a GeoTIFF.")
-    support: Path | None = flag(
-        None, "The labeled tiles: class folders, or see --labels.", metavar="DIR"
+    scene: Path = argument("A large image, such as a GeoTIFF; or a folder of them.")
+    out: Path = required("The .tif file, with a .png beside it; or a folder's new folder.", "PATH")
+    classes: str | None = flag(
+        None,
+        "Names a mask's values, as in 1=water,2=road. The others are unlabeled.",
+        metavar="LIST",
     )
-    classifier: Path | None = CLASSIFIER
-    out: Path = required("The .tif file to write. A .png is drawn beside it.", "FILE")
+    colors: str | None = flag(None, "As in water=blue,road=#808080.", metavar="LIST")
+    save: Path | None = flag(None, "A .safetensors file, for --classifier.", metavar="FILE")
+    classifier: Path | None = flag(
+        None, "A file of --save or of dnc fit, in place of labels and an adapter.", metavar="FILE"
+    )
+    support: Path | None = flag(
+        None, "Labeled tiles, for a map by tiles: class folders, or see --labels.", metavar="DIR"
+    )
     tile: int | None = flag(
-        None, "A tile's side in pixels. Default: the support's size on the ground.", COUNT
+        None,
+        "The scene's pixels in a window's side. Default: 224, or a labeled tile's ground.",
+        COUNT,
     )
     stride: int | None = flag(None, "Pixels from tile to tile. Default: a tile's side.", COUNT)
     reject: bool = flag(False, "Give no class to a tile that resembles no labeled one.")
-    tables: Tables = PLAIN_TABLES
-    network: Network = group(Network)
+    tables: Tables = group(
+        Tables,
+        without=["group_column", "multi_label"],
+        labels=flag(
+            (),
+            "Points, lines or polygons; a mask or a folder of masks; or a table of --support.",
+            recorded=Tables.settings()["labels"].metadata["recorded"],
+            metavar="PATH",
+        ),
+    )
+    network: Network = group(
+        Network,
+        size=flag(None, "Input size. Default: twice a window's; for tiles, the model's.", SIZES),
+    )
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding, without=["no_cache", "skip_bad"])
 
     def validate(self) -> None:
-        refuse_beside(
-            self.classifier, self.network, support=self.support, labels=self.tables.labels
-        )
-        if not (self.support or self.classifier):
+        labels = self.tables.labels
+        refuse_beside(self.classifier, self.network, support=self.support, labels=labels)
+        if not (labels or self.support or self.classifier):
             raise InputError(
-                "give the labeled tiles as --support, or a file of dnc fit as --classifier"
+                "give points, polygons or a mask as --labels, labeled tiles as --support, or a "
+                "--classifier"
             )
+        if not self.support and any(path.suffix.lower() in TABLES for path in labels):
+            raise InputError("a table as --labels needs --support, the tiles that it names")
+        if (self.out.suffix.lower() in (".tif", ".tiff")) == self.is_folder:
+            wanted = "a new folder for the maps" if self.is_folder else "a .tif or .tiff file"
+            raise InputError(f"--out must name {wanted}, not {self.out}")
+        if self.save and self.save.suffix.lower() != ".safetensors":
+            raise InputError(f"--save must name a .safetensors file, not {self.save}")
+        _ = self.named_colors, self.named_values  # which refuse a bad list
+
+    def check_kind(self, by_pixels: bool) -> None:
+        """Refuses the flags of the other kind of map, and those that a stored classifier brings."""
+        kind, barred = "a map by tiles", ["classes", "save"]
+        if by_pixels and self.classifier:
+            kind = "a stored classifier of pixels"
+            barred += ["stride", "reject", "tile", "range", "window"]
+        elif by_pixels:
+            kind, barred = "a map by pixels", ["stride", "reject", "file_column"]
+        elif self.is_folder:
+            raise InputError(f"a map by tiles takes one scene, but {self.scene} is a folder")
+        if given := next(filter(self.flat().get, barred), None):
+            raise InputError(f"{kind} takes no --{given.replace('_', '-')}")
+
+    @property
+    def is_folder(self) -> bool:
+        return self.scene.expanduser().is_dir()
+
+    @property
+    def named_colors(self) -> dict[str, str]:
+        return _pairs(self.colors, "--colors", "water=blue,road=#808080")
+
+    @property
+    def named_values(self) -> dict[Any, str] | None:
+        return _pairs(self.classes, "--classes", "1=water,2=road") or None
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return self.out, self.out.with_suffix(".png")
+        picture = None if self.is_folder else self.out.with_suffix(".png")
+        return tuple(filter(None, (self.out, picture, self.save)))
+
+
+def _pairs(text: str | None, name: str, example: str) -> dict[str, str]:
+    pairs = [[side.strip() for side in part.split("=")] for part in (text or "").split(",") if part]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise InputError(f"{name} takes a list like {example}, not {text!r}")
+    return dict(pairs)
 
 
 class Unusual(Job):

@@ -23,7 +23,8 @@ from dnc_ext.settings.record import Record, flag, group
 ALGORITHM = flag("auto", "The convolution kernels: auto, fused or composed.")
 DEVICE = flag("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one.")
 LAYOUT = flag(None, "DATA is this data set, such as chestx or cub, as published.")
-SIZE = flag(None, "Input size in pixels. Default: the model's.", between(8, 1024))
+SIZES = between(8, 1024)
+SIZE = flag(None, "Input size in pixels. Default: the model's.", SIZES)
 SKIP_BAD = flag(False, "Go on without the images that cannot be read, and list them.")
 TRAINING_PRECISION = flag(None, "Of training: auto (default), float32, bfloat16.", PRECISION)
 

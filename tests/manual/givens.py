@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import pytest
 import tifffile
 import torch
 
 from dnc_ext import conform, load_images, prepare, save_adapter
 from dnc_ext.models import load_backbone, save_weights
+from tests import scenes
+from tests.pictures import save
 
 
 def source():
@@ -42,6 +45,15 @@ def heads(monkeypatch):
     Path("results.csv").write_text("frn,frn+tdm\n70.1,71.3\n85.2,85.9\n60.4,60.2\n77.0,78.5\n")
 
 
+def how_to_map(monkeypatch):
+    pytest.importorskip("pyogrio")
+    for name in "scene.tif", "next.tif":
+        scenes.geotiff(name, scenes.values())
+    scenes.geojson(Path("points.geojson"))
+    save(Path("cells/a.png"), scenes.values(3))
+    save(Path("strokes/a.png"), scenes.strokes())
+
+
 def methods(monkeypatch):
     for name in ("eurosat", "crops"):
         save_adapter(prepared(), f"{name}.safetensors")
@@ -69,6 +81,7 @@ GIVENS = {
     "docs/heads.md": heads,
     "docs/how-to/finetune.md": finetune,
     "docs/how-to/unusual.md": unusual,
+    "docs/how-to/map.md": how_to_map,
     "docs/methods.md": methods,
     "docs/recipes.md": recipes,
     "docs/sensors.md": sensors,

@@ -17,8 +17,10 @@ PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 DOCUMENTED = dict(re.findall(r"^\| `([\w.]+)\((.*?)\)` \|", PAGE, re.MULTILINE))
 CLASSIFIERS_CALLS = "fit", "load", "predict", "grown", "save"  # `fit` or `load` makes one
 CALLS = {
-    **{name: getattr(dnc_ext, name) for name in dnc_ext.__all__ if name != "Classifier"},
+    **{name: getattr(dnc_ext, name) for name in dnc_ext.__all__ if "Classifier" not in name},
     **{f"Classifier.{name}": getattr(dnc_ext.Classifier, name) for name in CLASSIFIERS_CALLS},
+    "PixelClassifier.load": dnc_ext.PixelClassifier.load,
+    "PixelClassifier.save": dnc_ext.PixelClassifier.save,
     **{head.__name__: getattr(fewshot, head.__name__) for head in HEADS.values()},
     "Adapters.use": dnc_ext.Adapters.use,
 }

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dnc_ext.data import ImageSet, as_labeled, load_images
+from dnc_ext.data.decode import band_options
 from dnc_ext.data.labels.class_folders import folder_classes
 from dnc_ext.data.labels.class_names import no_classes
 from dnc_ext.data.labels.table_rows import ONE_HOT
@@ -62,3 +63,9 @@ def reunite(job: Fit | Predict | Suggest, images: ImageSet) -> None:
     if job.support and not job.tables.labels and (support := job.support.expanduser()).is_dir():
         pictures = (support / name for name in image_names(support))
         find_originals(pictures, files_of(images, job.images))
+
+
+def reading_of(flags: Reading) -> band_options.Reading:
+    """For images that `load_images` does not list."""
+    parsed = band_options.Reading.parsed(flags.bands, flags.rgb, flags.range, flags.window)
+    return parsed.with_frames(flags.frames)

@@ -91,7 +91,7 @@ class Request:
         if sample_bytes > MAX_SAMPLE_BYTES:
             raise InputError(
                 f"its samples take {sample_bytes / 2**30:.1f} GiB, past the limit of "
-                f"{MAX_SAMPLE_BYTES // 2**30} GiB; dnc map reads a scene of any size"
+                f"{MAX_SAMPLE_BYTES // 2**30} GiB; dnc map reads larger scenes"
             )
         share = max(pixels / MAX_PIXELS, sample_bytes / MAX_SAMPLE_BYTES)
         with _QUEUE:  # one waits at a time, or small images would starve a large one
@@ -103,7 +103,7 @@ def require_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise InputError(
             f"it has {width}×{height} pixels, past the limit of {MAX_PIXELS // 10**6} million; "
-            "dnc map reads a scene of any size"
+            "dnc map reads larger scenes"
         )
 
 

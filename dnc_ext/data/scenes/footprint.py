@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
         files, extents, edged = images.whole_files or [], [], []
         for path in files[:: max(1, math.ceil(len(files) / INSPECTED))]:
             with suppress(InputError), open_scene(path) as tile:
-                edged.append(tile.find_edge() is not None)
+                edged.append(tile.blank_edge is not None)
                 if (metres := pixel_metres(tile.dataset)) is not None:
                     extents.append(metres * (tile.width, tile.height))
         usual = tuple(np.median(extents, 0).tolist()) if extents else None

@@ -22,8 +22,8 @@ def placement(dataset: Any) -> dict[str, Any]:
     return place | {"rpcs": dataset.rpcs}
 
 
-def pixel_metres(dataset: Any) -> np.ndarray | None:
-    """The middle pixel's width and height on the ground, if the file tells.
+def pixel_metres(dataset: Any, row: float | None = None) -> np.ndarray | None:
+    """The middle pixel's width and height on the ground, or that of a `row`'s, if the file tells.
 
     They are measured between points in space, since a degree has no one length, and a metre of
     Web Mercator is half a metre in Oslo.
@@ -32,7 +32,8 @@ def pixel_metres(dataset: Any) -> np.ndarray | None:
     from rasterio._err import CPLE_BaseError  # which rasterio raises, and exports nowhere else
 
     place = placement(dataset)
-    rows, columns = dataset.height / 2 + np.r_[0, 0, 1], dataset.width / 2 + np.r_[0, 1, 0]
+    rows = (dataset.height / 2 if row is None else row) + np.r_[0, 0, 1]
+    columns = dataset.width / 2 + np.r_[0, 1, 0]
     try:
         if (crs := place["crs"]) and (mapping := place.get("transform") or place.get("gcps")):
             xs, ys = transform.xy(mapping, rows, columns)
@@ -52,3 +53,51 @@ def pixel_metres(dataset: Any) -> np.ndarray | None:
         return None  # its coordinates are not of its CRS, or it has too few points
     sides = np.linalg.norm(points[:, 1:] - points[:, :1], axis=0)
     return sides if np.isfinite(sides).all() and sides.all() else None
+
+
+def crs_of(dataset: Any) -> Any:
+    """That of its transform, control points or RPCs. None if it has none."""
+    place = placement(dataset)
+    return place["crs"] or (LONGITUDES if place["rpcs"] else None)
+
+
+def crs_name(crs: Any) -> str:
+    """Its code, or else the name that its definition begins with."""
+    text = str(crs or "no CRS")
+    return text.split('"')[1] if '["' in text else text
+
+
+def to_pixels(dataset: Any, crs: str | None, points: np.ndarray) -> np.ndarray | None:
+    """(N, 2) columns and rows for x and y in `crs`. They are not finite where the file's own CRS
+    does not reach. None if the file has no place. Where one side lacks a CRS, it has the other's.
+    """
+    from rasterio import transform
+    from rasterio.crs import CRS
+
+    place, own = placement(dataset), crs_of(dataset)
+    if not (mapping := place.get("transform") or place.get("gcps") or place["rpcs"]):
+        return None
+    if crs and own:
+        # GeoJSON is in degrees by its standard, so one in metres has none that could be.
+        possible = (np.abs(points[:, 1]) <= 90) | (not CRS.from_user_input(crs).is_geographic)
+        given, points = points[possible], np.full(points.shape, np.nan)
+        points[possible] = _reprojected(given, crs, own)
+    pixels, finite = np.full(points.shape, np.nan), np.isfinite(points).all(1)
+    if finite.any():
+        heights = np.full(finite.sum(), getattr(mapping, "height_off", 0))
+        rows, columns = transform.rowcol(mapping, *points[finite].T, zs=heights, op=np.positive)
+        pixels[finite] = np.column_stack([columns, rows])
+    return pixels
+
+
+def _reprojected(points: np.ndarray, crs: Any, to: Any) -> np.ndarray:
+    """One impossible point fails the whole call, so the others are found by halving."""
+    from rasterio import warp
+    from rasterio._err import CPLE_BaseError
+
+    try:
+        return np.transpose(warp.transform(crs, to, *points.T))
+    except CPLE_BaseError:
+        if len(points) == 1:
+            return np.full((1, 2), np.nan)
+        return np.concatenate([_reprojected(half, crs, to) for half in np.array_split(points, 2)])

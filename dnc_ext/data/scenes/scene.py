@@ -1,59 +1,35 @@
-"""An image of any size, read window by window through rasterio, and the tiles that cover it."""
+"""An image of any size, read window by window through rasterio."""
 
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import distance_transform_edt
 
 from dnc_ext.data.decode.raster import Raster, Request, from_extra
 from dnc_ext.data.decode.rendering import is_known
 from dnc_ext.data.decode.tiff import is_mask
-from dnc_ext.data.listing.source import Source
+from dnc_ext.data.scenes.canvas import OVERVIEW_SIDE, Axis, Canvas, Tiles
 from dnc_ext.data.scenes.edge import Edge, centres
+from dnc_ext.data.scenes.ground import pixel_metres
 from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
 
 WINDOW_BYTES, WINDOW_SIDE, WINDOW_TILES = 2**26, 2048, 2**14
 CACHE_BYTES = 2**28  # GDAL would take a twentieth of the machine's memory
-OVERVIEW_SIDE = 1024
+RGB = "red", "green", "blue"
 LOSSY = "JPEG", "WEBP", "JP2", "JXL"  # in the name of a driver or a compression
 
 
-@dataclass(frozen=True)
-class Axis:
-    """Tile i starts at `starts[i]`, and speaks for the pixels from `edges[i]` to `edges[i + 1]`."""
-
-    side: int
-    starts: np.ndarray
-    edges: np.ndarray
-
-    @classmethod
-    def of(cls, length: int, side: int, stride: int) -> "Axis":
-        """A pixel belongs to the tile whose centre is nearest. The last tile is moved inwards."""
-        starts = np.arange(0, length - side + stride, stride)
-        inner = np.minimum(starts[1:] + (side - stride) // 2, length - 1)
-        return cls(side, np.minimum(starts, length - side), np.r_[0, inner, length])
-
-    def pixels(self, tiles: slice) -> slice:
-        starts = self.starts[tiles]
-        return slice(int(starts[0]), int(starts[-1]) + self.side)
-
-    def owners(self, pixels: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.edges, pixels, "right") - 1
-
-
-class Scene(Source):
-    """As a source it has one image, a reduced copy: enough to fit a range to, and to show."""
-
+class Scene(Canvas):
     def __init__(self, path: Path, dataset: Any) -> None:
-        self._path, self.dataset, self.names = path, dataset, [path.name]
+        super().__init__(path)
+        self.dataset = dataset
         self.height, self.width = dataset.shape
         if not dataset.count or any("complex" in dtype for dtype in dataset.dtypes):
             raise InputError(f"the scene {path} has no bands of real numbers")
@@ -69,15 +45,19 @@ class Scene(Source):
         self._reduced = {"out_shape": tuple(math.ceil(side / shrink) for side in dataset.shape)}
         if dataset.count > 1 and dataset.colorinterp[-1].name == "alpha":
             self._alpha = is_mask(dataset.read(dataset.count, **self._reduced), georeferenced=True)
+        self.bands = 3 if self._palette is not None else dataset.count - self._alpha
+        colours = [each.name for each in dataset.colorinterp]
+        if {*RGB} <= {*colours}:
+            self.rgb = tuple(colours.index(name) + 1 for name in RGB)
         self.edge: Edge | None = None
         self._plain_overview = self._read(**self._reduced)
 
     @property
     def overview(self) -> tuple[np.ndarray, np.ndarray]:
-        """The reduced copy (h, w, bands), and where it has data."""
         return self._less_edge(*self._plain_overview, slice(0, self.height), slice(0, self.width))
 
-    def find_edge(self) -> Edge | None:
+    @cached_property
+    def blank_edge(self) -> Edge | None:
         """Unless the file says what is no-data. Once it is the scene's `edge`, it has no data."""
         if self._flags != {"all_valid"} or self._alpha:
             return None
@@ -89,22 +69,16 @@ class Scene(Source):
         down = centres(rows, reduced.shape[0]).astype(int)
         across = centres(columns, reduced.shape[1]).astype(int)
         border = [
-            *(self._at(slice(y, y + 1), columns)[0][0, across] for y in (0, self.height - 1)),
-            *(self._at(rows, slice(x, x + 1))[0][down, 0] for x in (0, self.width - 1)),
+            *(self.at(slice(y, y + 1), columns)[0][0, across] for y in (0, self.height - 1)),
+            *(self.at(rows, slice(x, x + 1))[0][down, 0] for x in (0, self.width - 1)),
         ]
         coding = (
             f"{self.dataset.driver} {self.dataset.tags(ns='IMAGE_STRUCTURE').get('COMPRESSION')}"
         )
         return Edge.found(reduced, border, self.dataset.shape, any(n in coding for n in LOSSY))
 
-    def path(self, index: int) -> Path:
-        return self._path
-
-    def raster(self, index: int, request: Request) -> Raster:
-        samples, known = self.overview
-        raster = self.as_raster(samples, request)
-        raster.alpha = known * np.uint8(255)
-        return raster
+    def pixel_metres(self, row: float | None = None) -> np.ndarray | None:
+        return pixel_metres(self.dataset, row)
 
     def as_raster(self, samples: np.ndarray, request: Request) -> Raster:
         colours = samples[..., :-1] if self._alpha and not request.as_bands else samples
@@ -115,7 +89,7 @@ class Scene(Source):
         is_float = np.dtype(self.dataset.dtypes[0]).kind == "f"
         if self._flags == {"all_valid"} and not (is_float or self._alpha or self.edge):
             return np.ones((rows.stop - rows.start, columns.stop - columns.start), bool)
-        return self._at(rows, columns)[1]
+        return self.at(rows, columns)[1]
 
     def windows(self, down: int, across: int, most: float) -> Iterator[tuple[slice, slice]]:
         """Parts of a grid of down × across cells on the scene, each of about `most` cells at most.
@@ -129,12 +103,18 @@ class Scene(Source):
         for top, left in product(range(0, down, rows), range(0, across, columns)):
             yield slice(top, min(top + rows, down)), slice(left, min(left + columns, across))
 
-    def tiles(self, down: Axis, across: Axis) -> Iterator["Tiles"]:
-        for rows, columns in self.windows(len(down.starts), len(across.starts), WINDOW_TILES):
-            samples, known = self._at(down.pixels(rows), across.pixels(columns))
-            yield Tiles(self, samples, known, _spans(down, rows), _spans(across, columns))
+    def tiles(self, down: Axis, across: Axis) -> Iterator[tuple[list[tuple[int, int]], Tiles, int]]:
+        """For each window: the row and column of each tile that has any data, those tiles, and
+        how many have none."""
+        for rows, columns in self.windows(len(down), len(across), WINDOW_TILES):
+            samples, known = self.at(down.pixels(rows), across.pixels(columns))
+            spans = product(_spans(down, rows).items(), _spans(across, columns).items())
+            boxes = {(row, column): (y, x) for (row, y), (column, x) in spans}
+            cells = [cell for cell, box in boxes.items() if known[box].any()]
+            parts = [(samples[boxes[cell]], known[boxes[cell]]) for cell in cells]
+            yield cells, Tiles(self, parts), len(boxes) - len(cells)
 
-    def _at(self, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+    def at(self, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray]:
         window = (rows.start, rows.stop), (columns.start, columns.stop)
         return self._less_edge(*self._read(window=window), rows, columns)
 
@@ -158,31 +138,6 @@ class Scene(Source):
         return planes.transpose(1, 2, 0), known
 
 
-class Tiles(Source):
-    """The tiles of one window that have any data. `cells` has each one's row and column."""
-
-    def __init__(
-        self,
-        scene: Scene,
-        samples: np.ndarray,
-        known: np.ndarray,
-        rows: dict[int, slice],
-        columns: dict[int, slice],
-    ) -> None:
-        self._scene, self._samples, self._known = scene, samples, known
-        boxes = {(row, column): (rows[row], columns[column]) for row in rows for column in columns}
-        self.cells = [cell for cell, box in boxes.items() if known[box].any()]
-        self._boxes, self.blank = [boxes[cell] for cell in self.cells], len(boxes) - len(self.cells)
-        self.names = [f"a tile of {scene.names[0]}"] * len(self.cells)
-
-    def path(self, index: int) -> Path:
-        return self._scene.path(0)
-
-    def raster(self, index: int, request: Request) -> Raster:
-        box = self._boxes[index]
-        return self._scene.as_raster(filled(self._samples[box], self._known[box]), request)
-
-
 @contextmanager
 def open_scene(scene: StrPath | Scene) -> Iterator[Scene]:
     """Unless it is open. A failure to read, in the block too, becomes one line that names it."""
@@ -200,16 +155,6 @@ def open_scene(scene: StrPath | Scene) -> Iterator[Scene]:
         except rasterio.errors.RasterioIOError as error:
             cause = first_line(error.__cause__ or error)
             raise InputError(f"cannot read the scene {path}: {cause}") from error
-
-
-def filled(samples: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """With the data mirrored into its gaps. To a model, a black corner looks like water."""
-    if known.all():
-        return samples
-    nearest = distance_transform_edt(~known, return_distances=False, return_indices=True)
-    last = np.reshape(known.shape, (2, 1, 1)) - 1
-    mirrored = (2 * nearest - np.indices(known.shape)).clip(0, last)
-    return samples[tuple(np.where(known[tuple(mirrored)], mirrored, nearest))]
 
 
 def _spans(axis: Axis, tiles: slice) -> dict[int, slice]:

@@ -16,17 +16,19 @@ from dnc_ext.data import Images, ImageSet, as_image_set
 from dnc_ext.data.alike import alike
 from dnc_ext.data.decode.band_options import Numbers, Reading
 from dnc_ext.data.decode.remarks import Remarks
+from dnc_ext.data.scenes.canvas import Axis, Tiles
 from dnc_ext.data.scenes.footprint import Footprint
 from dnc_ext.data.scenes.ground import pixel_metres
-from dnc_ext.data.scenes.scene import Axis, Scene, Tiles, open_scene
+from dnc_ext.data.scenes.scene import Scene, open_scene
 from dnc_ext.errors import InputError, warn
 from dnc_ext.files import StrPath, write_atomically
 from dnc_ext.inference.classifier import Classifier, support_classes
-from dnc_ext.inference.cover import Cover
 from dnc_ext.inference.embedded import Embedded
 from dnc_ext.inference.encoder import Encoded, Encoder
 from dnc_ext.inference.familiarity import LIMIT
 from dnc_ext.inference.feature_rows import join_each
+from dnc_ext.inference.maps.cover import Cover
+from dnc_ext.inference.maps.legend import Legend
 from dnc_ext.progress import Progress, progress_bar
 
 MAX_TILES = 50_000_000
@@ -129,9 +131,9 @@ def map_scene(
             fate = "they get no class" if reject else "doubt their classes; --reject gives none"
             warn(f"{share:.0%} of the scene's tiles resemble no labeled image, so {fate}")
         labels[strange & reject] = -1
-        cover = Cover(classifier.classes, labels, confidences, down, across)
+        cover = Cover(Legend.of(classifier.classes), labels, confidences, down, across)
         if out is not None:
-            write_atomically(Path(out).expanduser(), cover.geotiff(scene))
+            write_atomically(Path(out).expanduser(), cover.as_file(scene))
     return cover
 
 
@@ -146,18 +148,18 @@ def _windows(
     remarks, total = Remarks(spec := encoder.spec), len(down.starts) * len(across.starts)
 
     def batches(tiles: Tiles) -> Iterator[Tensor]:
-        images = chain.from_iterable(tiles.blocks(range(len(tiles.cells)), spec, remarks.note))
+        images = chain.from_iterable(tiles.blocks(range(len(tiles.names)), spec, remarks.note))
         while batch := list(islice(images, encoder.batch_size)):
             yield torch.from_numpy(np.stack(batch))
             advance(len(batch))
 
     with encoder.running(), progress_bar("Mapping", total, progress) as advance:
-        for tiles in scene.tiles(down, across):
-            advance(tiles.blank)
-            if tiles.cells:
+        for cells, tiles, blank in scene.tiles(down, across):
+            advance(blank)
+            if cells:
                 with closing(encoder.run(batches(tiles), run)) as encoded:
-                    features, structure = join_each(encoded, len(tiles.cells))
-                yield tuple(np.transpose(tiles.cells)), features, structure
+                    features, structure = join_each(encoded, len(cells))
+                yield tuple(np.transpose(cells)), features, structure
     remarks.warn(total)
 
 
@@ -179,7 +181,7 @@ def _grid(scene: Scene, width: int, height: int, stride: int | None) -> tuple[Ax
 
 def _leave_out_edge(scene: Scene, footprint: Footprint) -> None:
     """Unless most labeled images have one too: then it is their background, as around cells."""
-    if not (scene.edge or footprint.edged) and (edge := scene.find_edge()):
+    if not (scene.edge or footprint.edged) and (edge := scene.blank_edge):
         scene.edge = edge
         log.info(f"The scene's edge of value {edge.fill:g} is taken for no-data")
 
