@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -34,8 +35,11 @@ class ReadOut:
     def __call__(self, description: Description) -> Tensor:
         """(N, t + k + d) in float32."""
         parts = [description.output, *description.statistics]
-        if sum(part.shape[1] for part in parts) != len(self.mean):
+        ends = list(accumulate(part.shape[1] for part in parts))
+        if len(self.mean) not in ends:
             raise InputError("the read-out was fitted to a model with other layers or bands")
+        # If the model was given more bands since, their levels follow, and are left out.
+        parts = parts[: ends.index(len(self.mean)) + 1]
         with torch.autocast(self.mean.device.type, enabled=False):
             rows = standardised(parts, self.mean, self.deviation)
             components = rows @ self._projection - self.centre

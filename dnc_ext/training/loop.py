@@ -85,6 +85,8 @@ def train(
         except BaseException as error:
             if saved or isinstance(error, Exception):
                 undo()
+            elif settings.steps:  # the weights have moved, and a read-out holds only for its own
+                record_read_out(student.model, None)
             raise
         finally:
             step.optimizer.zero_grad()

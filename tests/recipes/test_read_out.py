@@ -19,6 +19,7 @@ from dnc_ext import (
     embed,
     export,
     finetune,
+    load_images,
     load_model,
     merge,
     predict,
@@ -31,6 +32,7 @@ from dnc_ext.inference.export.onnx_file import input_of
 from dnc_ext.models import Description, input_spec_of, load_backbone, read_out_of, record_read_out
 from dnc_ext.recipes.neighbors import read_out as fitting
 from dnc_ext.recipes.neighbors.components import components_of
+from tests.pictures import class_folders
 from tests.recipes.test_conform import changed, run, small_model, state
 
 QUIET = {"progress": False}
@@ -107,6 +109,35 @@ def test_a_harmful_fine_tuning_gives_it_back(digits):
     assert embed(model, digits, **QUIET).equal(before)
 
 
+def test_a_harmful_fine_tuning_on_more_bands_gives_it_back(digits):
+    grey = digits.store(8)[:][..., :1].permute(0, 3, 1, 2) / 255
+    bands = torch.cat([grey.expand(-1, 3, -1, -1), torch.rand(100, 2, 8, 8)], 1)
+    tiles = torch.utils.data.TensorDataset(bands, digits.labeling.indices)
+    three, five = (load_images(tiles, bands=each, range="0:1") for each in ("1,2,3", "1,2,3,4,5"))
+    run(model := small_model(), three, steps=0)
+    before = embed(model, three, **QUIET)
+    with pytest.warns(DncWarning, match="held out"):
+        assert not finetune(model, five, steps=3, learning_rate=50.0, **QUIET).kept
+    torch.testing.assert_close(embed(model, five, **QUIET), before, atol=1e-3, rtol=0)
+
+
+def test_ctrl_c_that_keeps_a_trainings_weights_drops_it(digits):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run(model := small_model(), digits, steps=0)
+    before = state(model)
+    with pytest.raises(KeyboardInterrupt):
+        run(model, digits, on_step=interrupt)
+    assert changed(model, before)
+    assert read_out_of(model) is None
+
+
+def test_a_support_without_a_training_is_said_to_be_unused(digits):
+    (note,) = run(small_model(), digits, steps=0, support=digits).notes
+    assert "labeled images were not used" in note
+
+
 def test_it_follows_the_model_through_files_and_copies(adapted, vit, digits, tmp_path):
     few = digits.subset(range(4))
     save_adapter(adapted, path := tmp_path / "adapter.safetensors")
@@ -120,9 +151,6 @@ def test_it_follows_the_model_through_files_and_copies(adapted, vit, digits, tmp
 
 
 def test_the_cache_tells_read_outs_apart(digits, tmp_path):
-    from dnc_ext import load_images
-    from tests.pictures import class_folders
-
     images, model = load_images(class_folders(tmp_path / "images", classes=2)), small_model()
     for pool in digits, digits.subset(range(50)):
         run(model, pool, steps=0)

@@ -102,6 +102,11 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
 
     def finish(self) -> None:
         if not self.settings.steps:
+            if self.given.labeled is not None:
+                self.notes.append(
+                    "The labeled images were not used: they choose how much of a training is "
+                    "kept, and nothing trained. --steps asks for a training."
+                )
             return
         if self.given.labeled is not None:
             choice = keep_best_share(self.student, self.source, self.given.labeled)
