@@ -1,4 +1,4 @@
-"""Adapt a pretrained ConvNet to a new image domain from unlabeled images."""
+"""Adapt a pretrained model to a new image domain from unlabeled images."""
 
 import lazy_loader
 

@@ -65,7 +65,7 @@ def dnc(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Adapt a pretrained ConvNet to a new image domain from unlabeled images.
+    """Adapt a pretrained model to a new image domain from unlabeled images.
 
     Start with: dnc adapt FOLDER --out mine.safetensors. Each command's --help has an example.
     """

@@ -156,12 +156,12 @@ def adapt(
         # On every rank, so that none waits for another long enough to time out.
         if skip_bad:
             candidates = candidates.readable(spec, progress=shown)
-        skipped, bank = candidates.skipped, options.chosen(model, candidates, spec.size, shown)
-        bank.require_room(spec)
+        skipped, chosen = candidates.skipped, options.chosen(model, candidates, spec.size, shown)
+        chosen.require_room(spec)
         if needed_later:
-            with naming_all(spec, bank):
+            with naming_all(spec, chosen):
                 needed_later.store(spec, progress=shown)
-        for part, own in (bank, spec), *others:
+        for part, own in (chosen, spec), *others:
             part.store(own, progress=shown)
     backend = ready_backend(device, algorithm)
     with timed(seconds, "divide"):
@@ -170,8 +170,8 @@ def adapt(
     division = replace(division, trainable=trained_values(model, spec), total=total)
     source_atoms = atoms_of(model)
     count = len(unlabeled) - len(skipped)
-    kind = "random" if bank is candidates else "well-spread"
-    share = "" if len(bank) == count else f"a {kind} {len(bank):,} of "
+    kind = "random" if chosen is candidates else "well-spread"
+    share = "" if len(chosen) == count else f"a {kind} {len(chosen):,} of "
     what = f"Adapting {division.trainable:,} values of"
     log.info(
         f"{'Reading out' if how.stepping.steps == 0 else what} {network.name} on {share}{count:,} "
@@ -183,7 +183,7 @@ def adapt(
     arguments |= {"checkpoint": checkpoint, "progress": progress}
     dropping = dropping_if_empty(checkpoint) if checkpoint else nullcontext()
     with timed(seconds, "conform"), dropping, reusing_memory():
-        training = asdict(conform_with(model, bank, how.recipe, options, **arguments))
+        training = asdict(conform_with(model, chosen, how.recipe, options, **arguments))
     result = {
         "input": spec.as_json(),
         "backend": backend,

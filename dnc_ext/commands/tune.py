@@ -1,6 +1,5 @@
 """`dnc tune`."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from dnc_ext.settings.machine import Tune
 from dnc_ext.training.kernel_timing import layer_shapes
 from dnc_ext.training.student import Student
 
-VIEWS = (1, 2, 2 + 3 / 8, 4)  # for each image of a step: alone, in pairs, with anchors, and beyond
+VIEWS = (1, 2, 4)  # for each image of a step: alone, in pairs, and beyond
 
 
 def execute(job: Tune) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def execute(job: Tune) -> dict[str, Any]:
     spec = input_spec_of(model, job.size)
     pixels = torch.zeros(2, spec.size, spec.size, spec.channels, dtype=torch.uint8)
     student = Student(model, pixels, spec, job.precision or "auto")
-    batches = {math.ceil(views * job.batch_size) for views in VIEWS} | {student.images.pass_size}
+    batches = {views * job.batch_size for views in VIEWS} | {student.images.pass_size}
     with trying_size(spec.size):
         shapes = layer_shapes(student, sorted(batches))
     if not tuner.candidates(shapes, device):

@@ -22,14 +22,14 @@ class Shadow:
         def copied(module: nn.Module) -> nn.Module:
             if module not in self._copied:
                 return module
-            twin = with_children(module, copied)
+            clone = with_children(module, copied)
             if module in self._forwards:
-                vars(twin)["forward"] = self._forwards[module]
-            copies.append((module, twin, dict(vars(twin))))
-            return twin
+                vars(clone)["forward"] = self._forwards[module]
+            copies.append((module, clone, dict(vars(clone))))
+            return clone
 
         output = copied(self._model)(x)
-        for module, twin, before in copies:  # what a forward has stored on its module
-            now = vars(twin).items()
+        for module, clone, before in copies:  # what a forward has stored on its module
+            now = vars(clone).items()
             vars(module).update({k: v for k, v in now if k not in before or before[k] is not v})
         return output

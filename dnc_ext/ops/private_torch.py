@@ -55,10 +55,10 @@ def without_hooks(model: nn.Module) -> Iterator[None]:
 
 def with_children(module: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
     """A shallow copy, with the same parameters and hooks, whose children are `change`d."""
-    twin = object.__new__(type(module))
+    clone = object.__new__(type(module))
     children = {n: None if child is None else change(child) for n, child in module._modules.items()}
-    vars(twin).update(vars(module), _modules=children)
-    return twin
+    vars(clone).update(vars(module), _modules=children)
+    return clone
 
 
 def has_global_hooks() -> bool:

@@ -47,7 +47,7 @@ def test_adapter_is_the_one_that_the_functions_give(adapt, tree, weights, out, t
     assert "already exists" in adapt().refusal
 
 
-def test_only_the_bank_is_decoded_and_before_training(adapt, tree, monkeypatch):
+def test_only_the_chosen_images_are_decoded_and_before_training(adapt, tree, monkeypatch):
     monkeypatch.setattr("dnc_ext.commands.shared.planning.USUAL_IMAGES", 6)
     used, spare = load_images(tree).split(6)
     for name in spare.names:

@@ -173,9 +173,9 @@ def test_a_farther_domain_gets_more_steps_and_a_higher_rate():
 
 def test_partners_are_neighbours_and_an_epoch_sees_each_image_once(images):
     step = make_step(small_model(), images, "neighbors")
-    anchors, partners = step.draw(0)["index"].chunk(2)
-    assert len(anchors.unique()) == 8
-    assert (step.recipe.partners[anchors] == partners[:, None]).any(1).all()
+    firsts, partners = step.draw(0)["index"].chunk(2)
+    assert len(firsts.unique()) == 8
+    assert (step.recipe.partners[firsts] == partners[:, None]).any(1).all()
     step = make_step(small_model(), images, "simclr")
     first, second = torch.stack([step.draw(n)["index"] for n in range(10)]).chunk(2, 1)
     assert first.equal(second)

@@ -89,10 +89,10 @@ def test_two_ranks_pretrain_as_one_and_rank_0_alone_reports(ranks, tmp_path):
 def test_a_step_sends_no_frozen_weight(ranks):
     trained = sum(p.numel() for p in two_ranks.model_of(0).parameters() if p.requires_grad)
     sums, copies = (Counter(two) - Counter(one) for one, two in zip(*ranks[0]["sent"], strict=True))
-    # The features of 16 views and 3 anchors each way, and the gradients.
-    assert sums == {19 * 128: 2, trained: 1}
-    # The rate and the batch: its images, anchors, targets and draws.
-    assert copies == {4: 1, 16 * 8: 1, 3 * 8: 1, 16 * 16 * 4: 1, 16 * 13 * 4: 1}
+    # The features of 16 views each way, and the gradients.
+    assert sums == {16 * 128: 2, trained: 1}
+    # The rate and the batch: its images, targets and draws.
+    assert copies == {4: 1, 16 * 8: 1, 16 * 16 * 4: 1, 16 * 13 * 4: 1}
 
 
 def test_ranks_that_differ_are_refused_on_all(ranks):
