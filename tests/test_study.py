@@ -16,7 +16,7 @@ def test_the_study_resumes_and_its_cached_read_out_is_the_products(tmp_path, cap
     monkeypatch.setattr(sets, "TESTED", 200)
     monkeypatch.setattr(sets, "POOL", 200)
     monkeypatch.setattr(scoring, "DRAWS", {4: 1, 20: 1})
-    words = f"{tmp_path} {tmp_path} --models {path} --sets digits:8 --pools 40 --splits 0"
+    words = f"{tmp_path} {tmp_path}/runs --models {path} --sets digits:8 --pools 40 --splits 0"
     words += " --variants steps=0 steps=2,skew=3"
     main(words.split())
     printed = capsys.readouterr().out

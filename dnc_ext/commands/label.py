@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from dnc_ext.adapt import save_adapter
+from dnc_ext.adapt import adapter_info, save_adapter
 from dnc_ext.commands.adapt import adapted_model
 from dnc_ext.commands.shared.encoding import encoder_of, skipped
 from dnc_ext.commands.shared.kept import with_kept
@@ -82,7 +82,10 @@ def kept_model(job: Label, images: ImageSet) -> nn.Module:
         save_adapter(model, job.adapter)
         log.info(f"Wrote {job.adapter}")
     if job.preset and not network.weights:
-        network = network.filled(model=PRESETS[job.preset].model)
+        preset, recorded = PRESETS[job.preset], adapter_info(job.adapter).model or ""
+        network = network.filled(
+            model=recorded if recorded.startswith(preset.models) else preset.model
+        )
     # The first sitting loads it too, so that later ones find the same features in the cache.
     if (kept := with_kept(network, job.adapter)) is None:
         raise InputError(f"{job.adapter} is of another model or size; remove it to adapt anew")

@@ -1,8 +1,11 @@
 """What would give a poor classifier better features: another preset, or a larger size."""
 
+from torch import nn
+
 from dnc_ext.inference.encoder import Encoder
+from dnc_ext.layers import AtomLinear
 from dnc_ext.models import info_of
-from dnc_ext.settings.presets import PRESETS
+from dnc_ext.settings.presets import DINOV2_BASE, PRESETS
 
 LARGEST_SIZE = 448  # that is advised; the time grows with the square
 
@@ -20,9 +23,15 @@ def _preset(encoder: Encoder) -> list[str]:
         ]
     if name.startswith(PRESETS["quick"].model):
         return ["Adapt with --preset balanced: its DINOv2 sees far more than ResNet-18 does."]
-    if name.startswith(PRESETS["best"].model) and origin and origin.layers:
+    if name.startswith(DINOV2_BASE) or _has_trained(encoder.model):
         return []
-    return ["Adapt with --preset best, which takes longer and trains the model too."]
+    return ["Adapt with --preset best, which trains the model too, or takes a larger one."]
+
+
+def _has_trained(model: nn.Module) -> bool:
+    """The atoms of a linear layer start as zeros and ones."""
+    layers = (layer for layer in model.modules() if isinstance(layer, AtomLinear))
+    return any(layer.atoms.count_nonzero() > layer.num_atoms for layer in layers)
 
 
 def _size(encoder: Encoder, side: int) -> list[str]:

@@ -99,7 +99,7 @@ def purity(description, second, labels):
     """The share of the teacher's nearest neighbours that are of an image's own class."""
     plan = plan_for(views := views_of(description), views_of(second))
     neighbors = graph.nearest(plan.teacher(views), 8)
-    return (labels[neighbors] == labels[:, None]).float().mean(), plan
+    return (labels[neighbors] == labels[:, None]).float().mean()
 
 
 @pytest.mark.parametrize("knowing", ["output", "inner", "second"])
@@ -110,9 +110,8 @@ def test_the_teacher_follows_whichever_description_knows_the_classes(knowing):
         return torch.randn(300, 32) + (name == knowing) * 1.2 * torch.randn(10, 32)[labels]
 
     own = Description(part("output"), [part("inner") for _ in range(30)])
-    pure, plan = purity(own, Description(part("second"), []), labels)
-    assert pure > 0.95
-    assert knowing == "second" or plan.is_far == (knowing == "inner")
+    assert purity(own, Description(part("second"), []), labels) > 0.95
+    assert plan_for(views_of(own)).is_far == (knowing == "inner")
 
 
 @pytest.mark.parametrize("scale", [1, 1e30])
@@ -121,7 +120,7 @@ def test_a_second_teacher_of_one_vector_a_class_is_followed(classes, scale):
     labels = torch.arange(600) % classes
     own = (unit_rows(60, 8).repeat_interleave(10, 0) + 0.5 * unit_rows(600, 8)).float()
     second = Description(scale * F.one_hot(labels).float(), [])
-    assert purity(Description(own, [own]), second, labels)[0] > 0.95
+    assert purity(Description(own, [own]), second, labels) > 0.95
 
 
 def test_neighbor_loss_matches_scipy():
