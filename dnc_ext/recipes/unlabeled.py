@@ -182,7 +182,9 @@ def conform_with(
     check_training(model, steps, seed, batch_size, learning_rate, min_crop, options.least_steps)
     if len(images) < 2:
         raise InputError(f"conform needs at least 2 images, but got {len(images)}")
-    checkpoint = None if steps == 0 else checkpoint
+    if steps == 0:  # which saves no checkpoint
+        _refuse_unfinished(checkpoint)
+        checkpoint = None
     progress, earlier = distributed.leads() and progress, earlier_findings(checkpoint)
     options.load(images)
     images = options.chosen(model, options.candidates(images), size, progress)
@@ -216,13 +218,27 @@ def conform_with(
         return train(recipe, chosen, checkpoint=checkpoint, capture=capture, on_step=on_step)
 
 
+def _has_begun(checkpoint: StrPath | None) -> bool:
+    return distributed.shared(checkpoint is not None and Path(checkpoint).expanduser().exists())
+
+
+def _refuse_unfinished(checkpoint: StrPath | None) -> None:
+    """A command removes its checkpoint as it ends, which would lose another run's work."""
+    if _has_begun(checkpoint):
+        raise InputError(
+            f"{checkpoint} is the checkpoint of a training, but this run only fits a read-out; "
+            "to resume it, give its model and settings again, or else delete it"
+        )
+
+
 def _screened(
     pixels: PixelStore, checkpoint: StrPath | None, earlier: dict[str, float]
 ) -> Screened:
     found = screen(pixels)
     # A checkpoint of the first release has no counts, and trained on every image.
-    resumes = checkpoint is not None and Path(checkpoint).expanduser().exists()
-    keeps_all = distributed.shared(resumes and not found.counts().keys() & earlier.keys())
+    keeps_all = distributed.shared(
+        _has_begun(checkpoint) and not found.counts().keys() & earlier.keys()
+    )
     if len(found.kept) < 2:
-        warn("all or all but one of the images are blank or the same; training on them anyway")
+        warn("all or all but one of the images are blank or the same; using them anyway")
     return Screened(list(range(len(pixels))), [], {}) if keeps_all or len(found.kept) < 2 else found

@@ -59,6 +59,14 @@ def test_only_the_chosen_images_are_decoded_and_before_training(adapt, tree, mon
     assert (used.names[-1] in ending.refusal, len(ending.log)) == (True, 1)
 
 
+def test_a_read_out_alone_leaves_an_unfinished_training(adapt, tree, weights, out):
+    out.parent.mkdir()
+    prepare(model := models.load_backbone(weights))
+    conform(model, load_images(tree), steps=2, size=16, checkpoint=out.with_suffix(".checkpoint"))
+    assert "checkpoint of a training" in adapt("--steps", 0).refusal
+    assert "Resuming" in "".join(adapt().log)
+
+
 def test_refusals(adapt, dnc, tree, out):
     assert ".safetensors file" in adapt("--out", out.with_suffix(".pt")).refusal
     assert "training needs two" in dnc("adapt", tree / "0.png", "--out", out).refusal
