@@ -66,7 +66,9 @@ def test_one_image(race, folder, files, name):
         torch.testing.assert_close(found.confidences, expected.confidences, atol=1e-3, rtol=0)
     x = spec.normalize(load_images([path]).pixels(spec, progress=False))
     runners = {kind: partial(classifier.predict, each) for kind, each in given.items()}
-    passes = {"model(x)": model, "its fast path": FastPath(model, "float32", fixed=True)}
+    # The classifier needs the read-out too. The fast path without it is shown for scale.
+    passes = {"model(x)": model, "fast, with the read-out": classifier.encoder.features}
+    runners["fast, without it"] = partial(FastPath(model, "float32", fixed=True), x)
     race(
         "Classifier.predict of one image, against the model's own pass",
         f"{name} at {spec.size}",

@@ -34,6 +34,9 @@ def mirrored(report: Report) -> Iterator[None]:
 @contextmanager
 def progress_bar(title: str, total: int, show: Progress = True) -> Iterator[Callable[..., None]]:
     """Yields `advance(count=1, note="")`, to call as the work goes on."""
+    if not show:
+        yield lambda count=1, note="": None
+        return
     console, done = Console(stderr=True), 0
     started = shown = time.monotonic()
     notebook = console.is_jupyter  # where rich's bar would need ipywidgets
@@ -47,20 +50,20 @@ def progress_bar(title: str, total: int, show: Progress = True) -> Iterator[Call
         nonlocal done, shown
         done, now = done + count, time.monotonic()
         line = ", ".join(filter(None, (f"{title} {done}/{total}", note)))
-        if show and (report := _mirror.get()):
+        if report := _mirror.get():
             report(title, done, total)
         if callable(show):
             show(title, done, total)
         elif bar.live.is_started:
             bar.update(task, completed=done, description=line)
-        elif show and done and (now - shown >= interval or (notebook and done == total)):
+        elif done and (now - shown >= interval or (notebook and done == total)):
             shown, left = now, timedelta(seconds=round((now - started) * (total - done) / done))
             line = f"{line}, {left} left"
             sys.stderr.write(f"\r{line:<60}" if notebook else f"{line}\n")
             sys.stderr.flush()
 
     with ExitStack() as stack:
-        if show and not callable(show) and console.is_terminal and not notebook:
+        if not callable(show) and console.is_terminal and not notebook:
             stack.enter_context(bar)
         if notebook:
             stack.callback(lambda: shown != started and sys.stderr.write("\n"))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from dnc_ext.commands.shared.encoding import encoder_of, skipped, stored_classifier
 from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.commands.shared.stages import ready_model, result_of
-from dnc_ext.commands.shared.support import load_labeled, load_support
-from dnc_ext.data import ImageSet, load_images
+from dnc_ext.commands.shared.support import load_labeled, load_support, load_test
+from dnc_ext.data import load_images
 from dnc_ext.errors import InputError, counted
 from dnc_ext.files import write_atomically
 from dnc_ext.inference import exposure
@@ -46,7 +46,7 @@ def execute(job: Check) -> dict[str, Any]:
 
 
 def _of_labels(job: Check, folder: Path) -> Found:
-    given = [load_support(folder, job), *([_test(job, job.test)] if job.test else [])]
+    given = [load_support(folder, job), *([load_test(job, job.test)] if job.test else [])]
     require_few_classes(*given)
     if not job.test and job.images and job.has_labels:
         given.append(few_of(load_images(job.images, **job.reading.given())))
@@ -63,7 +63,7 @@ def _of_classifier(job: Check, path: Path) -> Found:
     if job.tables.multi_label and not classifier.layer.multi_label:
         raise InputError(f"{path} gives an image one class, so it takes no --multi-label")
     images = job.images and load_images(job.images, **job.reading.given())
-    test, folder = job.test and _test(job, job.test), job.support or job.images
+    test, folder = job.test and load_test(job, job.test), job.support or job.images
     if not test and folder and (job.has_labels or (images and images.classes)):
         test = load_labeled(folder, **job.tables.given(), **job.reading.given())
         if set(exposure.digests(test)) <= set(classifier.examples.digests):
@@ -74,11 +74,3 @@ def _of_classifier(job: Check, path: Path) -> Found:
     sets = [classifier.embedded(other, job.encoding.skip_bad, progress=True)] if other else []
     check = check_classifier(classifier, sets[0] if sets else None, is_test=bool(test))
     return Found(asdict(check), classifier.encoder, sets)
-
-
-def _test(job: Check, test: Path) -> ImageSet:
-    if not test.is_file():
-        return load_labeled(test, multi_label=job.tables.multi_label, **job.reading.given())
-    if not (folder := job.images or job.support):
-        raise InputError(f"give IMAGES, the folder of the images that {test} names")
-    return load_labeled(folder, **job.tables.given() | job.reading.given() | {"labels": test})

@@ -12,11 +12,12 @@ from dnc_ext.commands.shared.encoding import encoder_of, skipped, stored_classif
 from dnc_ext.commands.shared.kept import with_kept
 from dnc_ext.commands.shared.outputs import Outputs
 from dnc_ext.commands.shared.stages import ready_model, result_of
-from dnc_ext.commands.shared.support import load_labeled, load_support, reunite
+from dnc_ext.commands.shared.support import load_labeled, load_support, load_test, reunite
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.errors import InputError, counted
 from dnc_ext.inference.checking import check_classifier, few_of, require_few_classes
 from dnc_ext.inference.classifier import Classifier
+from dnc_ext.inference.classifier_file import read_classifier
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.settings.everyday import Fit
 
@@ -27,15 +28,18 @@ def execute(job: Fit) -> dict[str, Any]:
     """Writes the classifier's file. The result has a `check`, unless no label can be held out."""
     outputs, images = Outputs(job), load_images(job.images, **job.reading.given())
     reunite(job, images)
+    if job.classifier and read_classifier(job.classifier).layer.multi_label:
+        job = job.changed(multi_label=True)
+    test = load_test(job, job.test) if job.test else None
     classifier, support = _grown(job, job.classifier) if job.classifier else _fitted(job, images)
     with outputs.writing():
         classifier.save(job.out)
-    check = None
-    try:
-        # As in `dnc check`, other images tell whether the labels were chosen, and so test too hard.
-        has_others = not job.classifier and (job.support or len(images) > len(support.images))
-        others = classifier.embedded(few_of(images), True, True) if has_others else None
-        check = asdict(check_classifier(classifier, others, is_test=False))
+    # As in `dnc check`, other images tell whether the labels were chosen, and so test too hard.
+    has_others = not job.classifier and (job.support or len(images) > len(support.images))
+    other, check = test or (few_of(images) if has_others else None), None
+    try:  # the file is written, so nothing here may fail the command
+        seen = classifier.embedded(other, skip_bad=True, progress=True) if other else None
+        check = asdict(check_classifier(classifier, seen, is_test=bool(test)))
     except InputError as error:
         log.info(f"note: the classifier cannot be checked: {error}")
     return result_of(job, classifier.encoder.model) | {
@@ -58,9 +62,7 @@ def _fitted(job: Fit, images: ImageSet) -> tuple[Classifier, Embedded]:
 
 def _grown(job: Fit, path: Path) -> tuple[Classifier, Embedded]:
     old = stored_classifier(path, job.network, job.encoding)
-    options = job.tables.given() | job.reading.given()
-    options["multi_label"] |= old.layer.multi_label
-    support = load_labeled(job.support or job.images, **options)
+    support = load_labeled(job.support or job.images, **job.tables.given(), **job.reading.given())
     more = old.embedded(support, job.encoding.skip_bad, progress=True)
     new = old.joined(more, progress=True)
     added = len(new.examples) - len(old.examples)

@@ -16,6 +16,8 @@ Parts = tuple[list[int], list[int]]
 
 def shuffled(indices: Sequence[int]) -> list[int]:
     """In the benchmark's order, which depends on nothing but the images' names."""
+    if len(indices) == 1:  # seeding takes as long as decoding a small image
+        return list(indices)
     return np.random.RandomState(SPLIT_SEED).permutation(sorted(indices)).tolist()
 
 

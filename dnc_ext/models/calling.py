@@ -49,7 +49,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Puts the model in eval mode, and afterwards gives each module its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
+        if any(training for _, training in modes):  # setting a mode is slow beside one image's pass
+            model.eval()
     except NotImplementedError as error:
         raise InputError(
             "the model has no eval mode, as after torch.export; pass the module it was made from"
@@ -58,7 +59,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 from dnc_ext.errors import BuildError, InputError, first_line, warn
 from dnc_ext.ops import build
 from dnc_ext.ops.build import sources, targets
+from dnc_ext.ops.private_torch import assume_constant_result
 
 Argument = Tensor | int | float | Sequence[int] | None
 
@@ -82,7 +83,7 @@ def prepare(names: Iterable[str]) -> dict[str, str]:
     return failures
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def available(device: torch.device) -> bool:
     """Whether our kernels can run on `device`. If not, warns once that torch's will."""
     name = backend(device)

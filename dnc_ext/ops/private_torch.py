@@ -2,14 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _BatchNorm
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 BatchNorm = _BatchNorm  # the base of every kind, and of other libraries' kinds
+
+
+def assume_constant_result(function: Function) -> Function:
+    """As torch.compiler's, which imports the whole compiler: that takes as long as torch itself."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def under_torch_func() -> bool:

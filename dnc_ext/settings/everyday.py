@@ -27,6 +27,7 @@ NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflit
 NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
 TABLES = (".csv", ".tsv", ".xlsx")
 SUGGESTIONS = between(1, 1000)
+TEST = flag(None, "Other labels to test on: class folders, or a table of IMAGES.", metavar="PATH")
 CLASSIFIER = flag(None, "A file of dnc fit, in place of labels and an adapter.", metavar="FILE")
 
 
@@ -185,6 +186,7 @@ class Fit(Supported):
     classifier: Path | None = flag(
         None, "An earlier file of dnc fit, whose labels are kept or corrected.", metavar="FILE"
     )
+    test: Path | None = TEST
     preset: str | None = flag(
         None, "Adapt anew by quick, balanced or best. Default: balanced.", one_of(*PRESETS)
     )
@@ -207,9 +209,7 @@ class Check(Supported):
     images: Path | None = argument(
         "Class folders; or with --labels or --support, all the images.", None
     )
-    test: Path | None = flag(
-        None, "Other labels to test on: class folders, or a table of IMAGES.", metavar="PATH"
-    )
+    test: Path | None = TEST
     out: Path | None = flag(None, "A .html page to write.", metavar="FILE")
     classifier: Path | None = flag(
         None, "A file of dnc fit, to check. Any other labels are then a test.", metavar="FILE"

@@ -59,6 +59,9 @@ def test_predict_and_check_need_no_labeled_image(dnc, mine, data, tmp_path):
     test = table(tmp_path / "test.csv", labels_of(range(3), range(3, 9)))
     found = json.loads(dnc("check", data, "--test", test, "--classifier", file, "--json").out)
     assert (found["cross_validated"], found["tested"]) == (False, 15)
+    flags = "--labels", tmp_path / "labels.csv", "--adapter", file, "--test", test, "--json"
+    fitted = json.loads(dnc("fit", data, *flags, "--out", tmp_path / "again.safetensors").out)
+    assert fitted["check"]["confusion"] == found["confusion"]
     assert "3 images labeled already" in " ".join(found["advice"])
 
 
@@ -182,7 +185,9 @@ main()
         [sys.executable, "-c", program, *arguments], capture_output=True, text=True
     )
     assert ending.stdout == first
-    assert not {"timm", "sklearn", "matplotlib", "scipy.optimize"} & set(ending.stderr.split())
+    assert not {"timm", "sklearn", "matplotlib", "scipy.optimize", "torch._dynamo"} & set(
+        ending.stderr.split()
+    )
     save(images / "new.png", noise(8, 8, 3, seed=77))
     assert dnc(*arguments).out == dnc(*arguments, "--no-cache").out != first
 

@@ -10,9 +10,9 @@ from dnc_ext.data.labels.class_names import no_classes
 from dnc_ext.data.labels.table_rows import ONE_HOT
 from dnc_ext.data.listing.folder import image_names, is_left_out
 from dnc_ext.data.listing.stand_ins import find_originals
-from dnc_ext.errors import warn
+from dnc_ext.errors import InputError, warn
 from dnc_ext.inference.classifier import support_classes
-from dnc_ext.settings.everyday import Fit, Predict, Suggest
+from dnc_ext.settings.everyday import Check, Fit, Predict, Suggest
 from dnc_ext.settings.groups import Reading, Tables
 
 
@@ -50,6 +50,15 @@ def load_support(folder: Path, job: TakesLabels) -> ImageSet:
             if not is_left_out(name):
                 warn(f"{folder / name} has no images, so no image will get that class")
     return support
+
+
+def load_test(job: Check | Fit, test: Path) -> ImageSet:
+    """Class folders, or a table of the job's images."""
+    if not test.is_file():
+        return load_labeled(test, multi_label=job.tables.multi_label, **job.reading.given())
+    if not (folder := job.images or job.support):
+        raise InputError(f"give IMAGES, the folder of the images that {test} names")
+    return load_labeled(folder, **job.tables.given() | job.reading.given() | {"labels": test})
 
 
 def files_of(images: ImageSet, given: Path) -> list[Path]:

@@ -144,6 +144,9 @@ class Source:
     def _in_threads(
         self, work: Callable[[Sequence[int]], Result], indices: Sequence[int], count: int
     ) -> Iterator[Result]:
+        if len(indices) == 1:  # starting a thread takes longer than a small image does
+            yield work(indices)
+            return
         threads = min(torch.get_num_threads(), self.max_threads)
         pool = ThreadPoolExecutor(threads)
         pending: deque[Future[Result]] = deque()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from dnc_ext.ops.private_torch import assume_constant_result
+
 HOPPER = 90
 
 
@@ -34,12 +36,12 @@ def driver() -> str:
         return "unknown"
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def capability(device: torch.device) -> int:
     return card_of(device).capability
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def precision(dtype: torch.dtype) -> str:
     """The dtype's name, or "tf32" for float32 while torch lets cuDNN's convolutions use it."""
     settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]

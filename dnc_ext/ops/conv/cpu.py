@@ -12,6 +12,7 @@ from dnc_ext.ops.conv.kernel import Backward, ConvShape, Costs, Gradients, Kerne
 from dnc_ext.ops.packed import operators
 from dnc_ext.ops.packed.form import DIRECT, LINE, WINOGRAD, Form
 from dnc_ext.ops.precision import INT16, has_matrix_unit
+from dnc_ext.ops.private_torch import assume_constant_result
 
 NEVER = math.inf, math.inf
 LEAST_CHANNELS = 8  # fewer do not fill a vector
@@ -99,13 +100,13 @@ def _as_map(pixels: Tensor) -> Tensor:
     return pixels.float().permute(0, 3, 1, 2)
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _is_narrow(dtype: torch.dtype) -> bool:
     """16-bit maps are multiplied as integers, which are as fast and round less."""
     return dtype.itemsize == 2 and targets.cpu_isa() != "portable"
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _float32_cost(dtype: torch.dtype) -> float:
     """Of a product in float32, as a share of oneDNN's in this type."""
     if dtype == torch.float64 or (dtype == torch.bfloat16 and has_matrix_unit()):

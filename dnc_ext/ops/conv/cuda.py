@@ -11,6 +11,7 @@ from dnc_ext.errors import BuildError, warn
 from dnc_ext.ops import native
 from dnc_ext.ops.conv import card, timings
 from dnc_ext.ops.conv.kernel import Backward, ConvShape, Gradients, Kernel
+from dnc_ext.ops.private_torch import assume_constant_result
 
 Refusal = Callable[[ConvShape, torch.device], str | None]
 
@@ -58,7 +59,7 @@ def libraries(name: str, dtype: torch.dtype) -> list[str]:
     return [] if name == "composed" else [f"conv_{name}"]
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def can_build(forward: str, backward: str, dtype: torch.dtype) -> bool:
     """Builds these rows' libraries if need be. If one fails, warns that cuDNN will run."""
     try:

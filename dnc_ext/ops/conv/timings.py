@@ -17,6 +17,7 @@ from dnc_ext.files import write_atomically
 from dnc_ext.ops import build
 from dnc_ext.ops.conv import card
 from dnc_ext.ops.conv.kernel import ConvShape, Costs
+from dnc_ext.ops.private_torch import assume_constant_result
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("cards")
@@ -69,7 +70,7 @@ def cost(name: str, shape: ConvShape, device: torch.device) -> Costs:
     return UNKNOWN
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _rows(name: str, device: torch.device) -> _Rows:
     return _read_rows(name, card.card_of(device))
 
