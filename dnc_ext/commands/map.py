@@ -110,7 +110,7 @@ def _loaded(job: Map, scenes: SceneSet) -> tuple[PixelClassifier, InputSpec]:
 
 
 def _by_tiles(job: Map, outputs: Outputs) -> dict[str, Any]:
-    support = job.support and load_support(job.support, job)
+    support = load_support(job.support, job) if job.support else None
     with open_scene(job.scene) as scene:
         bands, precision = job.reading.bands or job.reading.rgb, job.encoding.precision
         given: nn.Module | Classifier

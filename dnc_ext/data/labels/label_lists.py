@@ -23,8 +23,8 @@ def label_lists(cells: Iterable[str], where: str) -> dict[str, set[str]]:
     known = {name for own in parts.values() for name in own}
     if unsure := sorted(c for c in parts if parts[c] == [c] and "," in c):
         for cell in unsure:
-            if known.issuperset(names := [name.strip() for name in cell.split(",")]):
-                parts[cell] = names
+            if known.issuperset(split := [name.strip() for name in cell.split(",")]):
+                parts[cell] = split
         kept = [f"'{cell}'" for cell in unsure if parts[cell] == [cell]]
         if kept and not any("|" in cell for cell in parts):
             warn(f"taking {listed(kept)} in {where} for one label each; separate labels by |")

@@ -90,8 +90,9 @@ def map_scene(
         if isinstance(model, Classifier):
             known, labeled, footprint = model.examples.labels, model.reference.tile, model.footprint
         else:
-            support_classes(support := as_image_set(support))
-            known, labeled, footprint = support.labeling, support.tile, Footprint.of(support)
+            assert support is not None
+            support_classes(tiles := as_image_set(support))
+            known, labeled, footprint = tiles.labeling, tiles.tile, Footprint.of(tiles)
         if known.multi_label:
             raise InputError(
                 "a map gives each tile one class, so it takes no multi-label classifier"
@@ -112,12 +113,12 @@ def map_scene(
                     "their detail; with --support, they are blurred to match"
                 )
         else:
-            support, image = alike(model, support, as_image(scene, bands))
+            tiles, image = alike(model, tiles, as_image(scene, bands))
             encoder = Encoder(model, image.input_spec(model, size), precision)
             scene.read(0, encoder.spec)  # refuses other bands before the long work
-            own = encoder.taking(support.input_spec(model, size))
+            own = encoder.taking(tiles.input_spec(model, size))
             on_support = _blurred(encoder.encoded, labeled, seen, own.spec.size)
-            classifier = Classifier.of(own, _embedded(own, on_support, support, progress), progress)
+            classifier = Classifier.of(own, _embedded(own, on_support, tiles, progress), progress)
         on_scene = _blurred(encoder.encoded, seen, labeled, encoder.spec.size)
         labels = np.full((len(down.starts), len(across.starts)), -1, np.int32)
         confidences, strange = np.zeros(labels.shape, np.float32), np.zeros(labels.shape, bool)
