@@ -18,11 +18,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
 ]
 WORK = {  # the images, and a peer's batch
-    ("DINOv2-small", 126): (320, 8),
-    ("DINOv2-small", 224): (96, 2),
-    ("ConvNeXt-Tiny", 128): (320, 8),
+    ("DINOv2-small", 126): (256, 8),
+    ("DINOv2-small", 224): (80, 2),
+    ("ConvNeXt-Tiny", 128): (256, 8),
     ("ResNet-18", 64): (2304, 96),
-    ("ResNet-18", 224): (256, 8),
+    ("ResNet-18", 224): (192, 8),
 }
 PEER_BATCHES = 4
 TOLERANCE = {"float32": 1e-3, "auto": 1e-2, "bfloat16": 5e-2}
@@ -51,8 +51,10 @@ class Case:
 
     def race(self, race, table, precision, stock, errors, target):
         runners = {"ours": partial(self.embed, self.images, precision=precision)}
-        runners |= {name: partial(run, self.x) for name, run in stock.items()}
-        calls = {"ours": self.count} | dict.fromkeys(stock, len(self.x))
+        # Only OpenVINO runs batches side by side, and so needs several.
+        given = {name: self.x if "OpenVINO" in name else self.x[: self.batch] for name in stock}
+        runners |= {name: partial(run, given[name]) for name, run in stock.items()}
+        calls = {"ours": self.count} | {name: len(x) for name, x in given.items()}
         notes = {name: f"errs by {error:.2%}" for name, error in errors.items()}
         options = {"peer": stock, "each": target, "rounds": 3, "calls": calls, "notes": notes}
         race(table, f"an image at {self.x.shape[-1]}", runners, ours="ours", **options)

@@ -10,8 +10,14 @@ namespace {
 
 using packed::kLine, packed::kStep, packed::kWide;
 
+void with_matrix_product(int64_t index, auto body) {
+  with_one_of<Float32, BFloat16, Int16, Int8, SmallInt8>(index, body);
+}
+static_assert(kWidestSlab <= std::min<int64_t>(4 * packed::kChunk, 512),
+              "SmallInt8 must sum a slab in one go, and without overflow");
+
 template <class Product>
-constexpr bool kRotated = std::is_same_v<Product, Int8>;
+constexpr bool kRotated = Product::kPerWord == 4;
 
 template <class Product>
 packed::Layout<Product> layout_of(int64_t depth, int64_t targets) {
@@ -86,7 +92,7 @@ int64_t RowBlocks::first(int64_t block) const {
 int64_t Panels::size() const {
   const Slabs slabs(depth);
   int64_t words = 0;
-  with_any_product(product, [&]<class Product>() {
+  with_matrix_product(product, [&]<class Product>() {
     for (int64_t s = 0; s < slabs.count; ++s) {
       words += layout_of<Product>(slabs.size(s), targets).size();
     }
@@ -96,7 +102,7 @@ int64_t Panels::size() const {
 
 void Panels::pack(Matrix b, int64_t first, int64_t count) const {
   const Slabs slabs(depth);
-  with_any_product(product, [&]<class Product>() {
+  with_matrix_product(product, [&]<class Product>() {
     float* to = data;
     for (int64_t s = 0; s < slabs.count; ++s) {
       const auto layout = layout_of<Product>(slabs.size(s), targets);
@@ -117,7 +123,7 @@ int64_t Rows::size(int64_t depth) {
 Rows& Rows::pack(Matrix a) {
   rows = a.rows, depth = a.columns;
   const Slabs slabs(depth);
-  with_any_product(product, [&]<class Product>() {
+  with_matrix_product(product, [&]<class Product>() {
     for (int64_t s = 0; s < slabs.count; ++s) {
       pack_rows(a.some_columns(slabs.first(s), slabs.size(s)),
                 operands_of<Product>(*this, slabs, s));
@@ -130,7 +136,7 @@ void Rows::times(const Panels& b, int64_t first, int64_t count, Sum sum, int64_t
   const Slabs slabs(depth);
   const char* none[1] = {};
   packed::Lookahead idle{none + 1, none + 1};
-  with_any_product(product, [&]<class Product>() {
+  with_matrix_product(product, [&]<class Product>() {
     const int64_t whole_slab = layout_of<Product>(Slabs(b.depth).width, b.targets).size();
     for (int64_t s = 0; s < slabs.count; ++s, sum = {sum.data, sum.step, nullptr, sum.data}) {
       const auto layout = layout_of<Product>(slabs.size(s), b.targets);

@@ -50,7 +50,7 @@ struct RowBlocks {
 
 // A right operand (depth, targets), in memory that the caller owns.
 struct Panels {
-  int product;  // an index, as in `with_any_product`
+  int product;  // an index of ops/precision.py's PRODUCTS
   int64_t depth, targets;
   float* data = nullptr;
 

@@ -43,7 +43,7 @@ struct Layout {
   }
 };
 
-// What the lift of the rows adds to each column's sums, negated.
+// What the lift of the rows adds to each column's sums, negated: the bits that they start from.
 template <class Product>
 void write_offsets(int64_t words, float* panel) {
   if constexpr (kLifted<Product>) {
@@ -55,7 +55,7 @@ void write_offsets(int64_t words, float* panel) {
       }
     }
     for (int v = 0; v < kPanelVectors; ++v) {
-      store(panel + kWide + v * kStep, -__builtin_convertvector(sums[0][v] + sums[1][v], Floats));
+      store(panel + kWide + v * kStep, (Floats) - (sums[0][v] + sums[1][v]));
     }
   }
 }
@@ -65,7 +65,21 @@ template <class Product>
 void finish_panel(const Layout<Product>& layout, float* values, float* panel) {
   std::fill(values + layout.depth * kWide, values + layout.padded_depth() * kWide, 0.f);
   std::fill_n(panel, kWide, 1.f);
-  if constexpr (Product::kScaled) {
+  if constexpr (kInHalves<Product>) {
+    Floats sizes[2][kPanelVectors] = {};
+    for (int64_t word = 0; word < layout.words; ++word) {
+      const float* first = values + layout.first_of(word) * kWide;
+      DNC_UNROLL for (int i = 0; i < 4 * kPanelVectors; ++i) {
+        const int byte = i / kPanelVectors, v = i % kPanelVectors;
+        sizes[byte / 2][v] =
+            Product::grow(sizes[byte / 2][v], load(first + (byte * kWide + v) * kStep));
+      }
+    }
+    for (int c = 0; c < kWide; ++c) {
+      panel[c] =
+          Product::unit(std::max(sizes[0][c / kStep][c % kStep], sizes[1][c / kStep][c % kStep]));
+    }
+  } else if constexpr (Product::kScaled) {
     Floats sizes[4 * kPanelVectors] = {};
     for (int64_t d = 0; d < layout.padded_depth(); d += 4) {
       DNC_UNROLL for (int i = 0; i < 4 * kPanelVectors; ++i) {

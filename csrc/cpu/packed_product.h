@@ -24,7 +24,18 @@ struct Operands {
     constexpr int kVectors = kLine / kStep, kPer = Product::kPerWord;
     const int64_t depth = kPer * words;
     float factors[kCount] = {};
-    if constexpr (Product::kScaled) {
+    if constexpr (kInHalves<Product>) {
+      _Pragma("GCC unroll 1") for (int i = 0; i < kCount; ++i) {
+        Floats sizes[4] = {};
+        for (const float *at = run(i), *end = at + depth; at < end; at += 4 * kStep) {
+          DNC_UNROLL for (int j = 0; j < 4; ++j) sizes[j] =
+              Product::grow(sizes[j], load(at + j * kStep));
+        }
+        const float low = sum_lanes<float>(sizes[0] + sizes[1]),
+                    high = sum_lanes<float>(sizes[2] + sizes[3]);
+        factors[i] = low > high ? low : high;  // the rotation has spread any NaN over both
+      }
+    } else if constexpr (Product::kScaled) {
       _Pragma("GCC unroll 1") for (int i = 0; i < kCount; ++i) {
         Floats sizes[2 * kVectors] = {};
         for (const float *at = run(i), *end = at + depth; at < end; at += 2 * kLine) {
@@ -36,6 +47,8 @@ struct Operands {
         DNC_UNROLL for (int v = 1; v < 2 * kVectors; ++v) sizes[0] = join(sizes[0], sizes[v]);
         factors[i] = join_lanes<float>(sizes[0], join);
       }
+    }
+    if constexpr (Product::kScaled) {
       for (int i = 0; i < kCount; ++i) factors[i] = 1 / (found[i] = Product::unit(factors[i]));
     }
     _Pragma("GCC unroll 1") for (int i = 0; i < kCount; ++i, to += step) {
@@ -87,6 +100,7 @@ __attribute__((noinline)) void multiply_panels(const Operands<Product>& operands
       const char** const due = std::min(wanted + lookahead.quota, lookahead.end - 1);
       with_tile<Product>(
           rows - top, channels, [&]<class Tile>(Tile tile) __attribute__((always_inline)) {
+            if (kLifted<Product> && !w) tile.start_from(panels + kWide, panel_step);
             const float* a = data + top * words + w * kRows;
             for (const float* b = first; b < end; a += (kRows - 1) * kLine) {
               _Pragma("GCC unroll 1") for (int quarter = 0; quarter < 4;
@@ -112,7 +126,6 @@ __attribute__((noinline)) void multiply_panels(const Operands<Product>& operands
               DNC_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
                 Floats sum = tile.sum(r, v);
                 const float* const head = panels + tile.place(v, panel_step);
-                if (kLifted<Product> && !w) sum += load(head + kWide);
                 if constexpr (Product::kScaled) sum = sum * load(head) * unit;
                 if (shift) sum += load(shift + v * kStep);
                 store(to + v * kStep, base ? sum + load(base + r * out_step + v * kStep) : sum);

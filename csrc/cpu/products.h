@@ -155,6 +155,55 @@ struct Int8 : Integers<4> {
   }
 };
 
+// Without VNNI, bytes are faster than Int16 only if their sums stay in 16 bits. A word then has two
+// sums, each for the half of the depth that lies in one pair of its bytes. The longer half of each
+// row and column is scaled to kLength, and rounding 256 values adds at most 8 to that. So by
+// Cauchy–Schwarz every sum fits. The lift wraps around, and cancels exactly.
+// This errs three times as much as Int8, and serves only gradients that are estimates anyway.
+struct SmallInt8 : Integers<4> {
+  static constexpr int kLift = 128;
+  static constexpr float kLength = 173;
+  using Sum = Vec<uint16_t>;
+
+  static DNC_INLINE Floats grow(Floats squares, Floats x) { return Int16::grow(squares, x); }
+  static DNC_INLINE float unit(float squares) {
+    return Int16::unit(squares) * (Int16::kLength / kLength);
+  }
+
+  static DNC_INLINE Words field(int index, Floats x, Floats factor) {
+    return Integers::field(index, at_most(at_least(x * factor, -127), 127), broadcast(1.f));
+  }
+
+  static DNC_INLINE void add(Sum& left, Sum& right, Words a, Words low, Words high) {
+    Sum l = left, r = right;
+#if defined(DNC_AVX512) || defined(DNC_AVX2)
+    Words product;
+    asm("vpmaddubsw %4, %2, %3\n\tvpmaddubsw %5, %2, %2\n\tvpaddw %3, %0, %0\n\tvpaddw %2, %1, %1"
+        : "+v"(l), "+v"(r), "+&v"(a), "=&v"(product)
+        : "v"(low), "v"(high));
+#else
+    const auto odd = [](Sum x) { return (Sum)((Vec<int16_t>)x >> 8); };
+    const Sum first = (Sum)a & 0xff, second = (Sum)a >> 8;
+    l += first * odd((Sum)low << 8) + second * odd((Sum)low);
+    r += first * odd((Sum)high << 8) + second * odd((Sum)high);
+#endif
+    left = l, right = r;
+  }
+};
+
+// A word's sum, as a float.
+template <class Sum>
+DNC_INLINE Floats value_of(Sum sum) {
+  if constexpr (sizeof(sum[0]) == 2) {
+    return value_of(((Vec<int32_t>)((Words)sum << 16) >> 16) + ((Vec<int32_t>)sum >> 16));
+  } else {
+    return __builtin_convertvector(sum, Floats);
+  }
+}
+
+template <class Product>
+constexpr bool kInHalves = std::is_same_v<Product, SmallInt8>;
+
 template <class Product>
 constexpr bool kLifted = requires { Product::kLift; };
 

@@ -19,6 +19,14 @@ struct RegisterTile {
     return v / 2 * panel_step + v % 2 * kLanes<float>;
   }
 
+  // Gives every row's sums the bits of one row of each panel.
+  DNC_INLINE void start_from(const float* b, int64_t panel_step) {
+    DNC_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const auto bits = (typename Product::Sum)load(b + place(v, panel_step));
+      DNC_UNROLL for (int r = 0; r < kCount; ++r) sums[r][v] = bits;
+    }
+  }
+
   // Adds a word of each row, `row_step` apart from `a` on, times one row of each panel.
   template <class Value>
   DNC_INLINE void add(const Value* a, int64_t row_step, const float* b, int64_t panel_step) {
@@ -34,7 +42,7 @@ struct RegisterTile {
     }
   }
 
-  DNC_INLINE Floats sum(int r, int v) const { return __builtin_convertvector(sums[r][v], Floats); }
+  DNC_INLINE Floats sum(int r, int v) const { return value_of(sums[r][v]); }
 };
 
 // Calls body(tile) with the smallest empty tile that holds these rows and channels, or the largest.

@@ -2,8 +2,11 @@
 // size.
 //
 // A transformer has a few channels that are far larger than the others, and they would take all of
-// a row's 8 bits. The transform shares each value out evenly over a group of channels.
+// a row's 8 bits. The transform shares each value out evenly over a group of channels. Random
+// signs come first, or it would gather into one value what a row's channels have in common.
 #pragma once
+
+#include <array>
 
 #include "panel.h"
 #include "products.h"
@@ -12,6 +15,13 @@ namespace dnc::cpu {
 
 // The channels that are mixed, of a depth that is a multiple of 64.
 constexpr int64_t rotated_group(int64_t depth) { return depth % 128 ? 64 : 128; }
+
+alignas(64) inline constexpr auto kSigns = [] {
+  std::array<float, 128> signs;
+  uint32_t state = 1;
+  for (float& sign : signs) sign = (state = state * 1664525 + 1013904223) >> 31 ? -1 : 1;
+  return signs;
+}();
 
 // (a, b) → (a + b, a − b), for the lanes that lie kApart apart, and then for all wider spans.
 template <int kApart = 1, size_t... kLane>
@@ -49,7 +59,8 @@ inline void rotate_row(const float* from, float* to, int64_t depth) {
   const auto in_groups = [&]<int kGroup>() {
     for (int64_t d = 0; d < depth; d += kGroup) {
       const auto read = [&](int i) DNC_ALWAYS {
-        return rotate_lanes(load(from + d + i * kStep), std::make_index_sequence<kStep>{});
+        return rotate_lanes(load(from + d + i * kStep) * load(&kSigns[i * kStep]),
+                            std::make_index_sequence<kStep>{});
       };
       rotate_vectors<kGroup / kStep>(read, to + d, kStep);
     }
@@ -62,17 +73,21 @@ inline void rotate_row(const float* from, float* to, int64_t depth) {
 inline void rotate_panel(float* values, int64_t depth) {
   constexpr int kWide = kPanel<float>, kStep = kLanes<float>;
   const int64_t group = rotated_group(depth);
+  const float share = 1.f / group;
   // Over kCount rows that lie `apart`, in every run of kCount·apart.
-  const auto pass = [&]<int kCount>(int64_t apart, float factor) {
+  const auto pass = [&]<int kCount>(int64_t apart, auto factor) {
     for (float* run = values; run < values + depth * kWide; run += kCount * apart * kWide) {
       for (float* at = run; at < run + apart * kWide; at += kStep) {
-        const auto read = [&](int i) DNC_ALWAYS { return load(at + i * apart * kWide) * factor; };
+        const auto read = [&](int i) DNC_ALWAYS {
+          return load(at + i * apart * kWide) * factor((run - values) / kWide + i);
+        };
         rotate_vectors<kCount>(read, at, apart * kWide);
       }
     }
   };
-  pass.template operator()<8>(1, 1.f / group);
-  group == 64 ? pass.template operator()<8>(8, 1) : pass.template operator()<16>(8, 1);
+  pass.template operator()<8>(1, [&](int64_t d) { return kSigns[d & (group - 1)] * share; });
+  const auto one = [](int64_t) { return 1.f; };
+  group == 64 ? pass.template operator()<8>(8, one) : pass.template operator()<16>(8, one);
 }
 
 }  // namespace dnc::cpu

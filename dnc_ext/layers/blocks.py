@@ -1,25 +1,17 @@
 """Runs a whole block of a transformer or a ConvNeXt on our kernels. `recognising.py` finds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dnc_ext.layers.atom_conv import AtomConv2d
 from dnc_ext.layers.dense import Dense
 from dnc_ext.layers.steps import SAMPLING, Packing, after_pre_hooks, can_pack
-from dnc_ext.ops.conv.autograd import shape_of
 from dnc_ext.ops.conv.functional import atom_conv2d
-from dnc_ext.ops.conv.table import choose, find_kernel
 from dnc_ext.ops.private_torch import pre_hooks
 from dnc_ext.ops.tokens import Chain, LayerNorm, attention, token_chain
-
-# Without gradients, a block takes so many bytes of tokens for each thread at a time, so that the
-# maps inside it stay in the caches.
-WAVE_BYTES = 3 << 18
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,7 @@ class Link:
             linears[1] if linears[1:] else None,
             self.activation,
             1 / SAMPLING if estimates else 1,
-            packing.coarse,
+            packing.rough,
         )
 
 
@@ -85,20 +77,11 @@ class TransformerBlock(Block):
     def _run(self, packing: Packing, x: Tensor) -> Tensor:
         seen = after_pre_hooks(self.links[0].norm, x)
         to_qkv, projection, mlp = (link.chain(packing, len(x)) for link in self.links)
-
-        def run(part: Tensor, skip: Tensor, out: Tensor | None = None) -> Tensor:
-            qkv, twin = token_chain(part, to_qkv)
-            heads = qkv.unflatten(2, (3, self.heads, -1))
-            mixed = attention(heads, self.scale, packing.product())
-            middle, _ = token_chain(mixed, projection, twin if seen is x else skip)
-            return token_chain(middle, mlp, middle, out)[0]
-
-        if torch.is_grad_enabled():
-            return run(seen, x)
-        y = x.new_empty(x.shape)
-        for parts in _waves(seen, x, y):
-            run(*parts)
-        return y
+        qkv, twin = token_chain(seen, to_qkv)
+        mixed = attention(qkv.unflatten(2, (3, self.heads, -1)), self.scale, packing.product())
+        del qkv  # before the next maps take memory
+        middle, _ = token_chain(mixed, projection, twin if seen is x else x)
+        return token_chain(middle, mlp, middle)[0]
 
 
 @dataclass(frozen=True)
@@ -114,49 +97,16 @@ class ConvNeXtBlock(Block):
     def _run(self, packing: Packing, x: Tensor) -> Tensor:
         seen, mlp = after_pre_hooks(self.depthwise, x), self.links[0].chain(packing, len(x))
 
-        if torch.is_grad_enabled():
-            return token_chain(self._filtered(seen), mlp, _pixels(x))[0].permute(0, 3, 1, 2)
-        y, filtered = x.new_empty(_pixels(x).shape), self._filter(packing, seen)
-        for part, skip, out in _waves(seen, x, y):
-            token_chain(filtered(part), mlp, _pixels(skip), out)
+        filtered = self._filtered(seen.contiguous(memory_format=torch.channels_last))
+        y, _ = token_chain(filtered.permute(0, 2, 3, 1), mlp, x.permute(0, 2, 3, 1))
         return y.permute(0, 3, 1, 2)
 
     def _filtered(self, x: Tensor) -> Tensor:
-        """The convolution's result as (N, H, W, C), with its gradients."""
-        conv, x = self.depthwise, x.contiguous(memory_format=torch.channels_last)
-        if type(conv) is not nn.Conv2d or conv.weight.requires_grad:
-            return _pixels(conv.forward(x))
-        options = conv.stride, conv.padding, conv.dilation, conv.groups
-        return _pixels(atom_conv2d(x, *_factors(conv), conv.bias, *options))
-
-    def _filter(self, packing: Packing, x: Tensor) -> Callable[[Tensor], Tensor]:
-        """`_filtered` without gradients, for parts of x. The kernel is chosen once for them all."""
+        """A frozen plain layer is a divided one whose atoms are the taps."""
         conv = self.depthwise
-        if getattr(conv, "algorithm", "auto") != "auto":
-            return self._filtered
-        factors = _factors(conv)
-        geometry = *conv.stride, *conv.padding, *conv.dilation, conv.groups
-        shape = shape_of(x, *factors, geometry)
-        kernel = find_kernel(choose(shape, x.device).forward, shape, x.device)
-        packing.ran[conv] = kernel.name
-        return lambda part: kernel.forward(
-            _pixels(part).contiguous(), *factors, conv.bias, shape._replace(batch=len(part))
-        )
-
-
-def _factors(conv: Any) -> tuple[Tensor, Tensor]:
-    """The atoms and the coefficients. A plain layer is a divided one whose atoms are the taps."""
-    if type(conv) is AtomConv2d:
-        return conv.atoms.contiguous(), conv.coefficients.contiguous()
-    coefficients = conv.weight.flatten(2).contiguous()
-    return torch.eye(coefficients.shape[2]).view(-1, *conv.kernel_size), coefficients
-
-
-def _pixels(maps: Tensor) -> Tensor:
-    return maps.permute(0, 2, 3, 1)
-
-
-def _waves(*maps: Tensor) -> Any:
-    """The maps' parts for a few images at a time."""
-    waves = min(len(maps[0]), max(1, maps[0].nbytes // (WAVE_BYTES * torch.get_num_threads())))
-    return zip(*(each.tensor_split(waves) for each in maps), strict=True)
+        if type(conv) is not nn.Conv2d or (conv.weight.requires_grad and torch.is_grad_enabled()):
+            y: Tensor = conv.forward(x)
+            return y
+        taps = torch.eye(conv.weight.shape[2:].numel()).view(-1, *conv.kernel_size)
+        options = conv.stride, conv.padding, conv.dilation, conv.groups
+        return atom_conv2d(x, taps, conv.weight.flatten(2), conv.bias, *options)

@@ -34,6 +34,7 @@ class _Unusual(Exception):
 
 def _timm_transformer(block: Any) -> Block:
     attn = block.attn
+    _require(type(block).__module__.endswith(".vision_transformer"))  # other models have a Block
     _require(is_timms(attn, "Attention") and getattr(attn, "gate", None) is None)
     _require_idle(attn.q_norm, attn.k_norm, attn.attn_drop, getattr(attn, "norm", None))
     _require_idle(attn.proj_drop, block.drop_path1, block.drop_path2)

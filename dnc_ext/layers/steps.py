@@ -18,7 +18,7 @@ from dnc_ext.ops.conv.table import choose
 from dnc_ext.ops.norm import Norm, Window, frozen_norm
 from dnc_ext.ops.packed import FilterCache, Form, Layer, packed_conv
 from dnc_ext.ops.packed.form import DIRECT, WINOGRAD
-from dnc_ext.ops.precision import INT8, PRODUCTS, multiplies_bytes
+from dnc_ext.ops.precision import INT8, PRODUCTS, SMALL_INT8, multiplies_bytes
 from dnc_ext.ops.private_torch import pre_hooks, under_torch_func
 from dnc_ext.ops.stem import can_pool_stem, pooled_stem
 
@@ -63,6 +63,13 @@ class Packing:
     @property
     def coarse(self) -> bool:
         return self.estimate and self.precision == "int16" and multiplies_bytes()
+
+    @property
+    def rough(self) -> int | None:
+        """The product of a token chain's gradients, if they may be estimates."""
+        if not (self.estimate and self.precision == "int16"):
+            return None
+        return INT8 if multiplies_bytes() else SMALL_INT8
 
     def sample(self, images: int) -> int:
         return images // SAMPLING if self.estimate and images // SAMPLING >= LEAST_SAMPLE else 0

@@ -8,8 +8,9 @@ from dnc_ext.ops import native
 from dnc_ext.ops.build import targets
 from dnc_ext.ops.private_torch import can_use_amx
 
-PRODUCTS = ("float32", "bfloat16", "int16", "int8")  # of the CPU kernels, which take the index
-INT16, INT8 = PRODUCTS.index("int16"), PRODUCTS.index("int8")
+# Of the CPU kernels, which take the index. Only a token chain has the last.
+PRODUCTS = ("float32", "bfloat16", "int16", "int8", "small int8")
+INT16, INT8, SMALL_INT8 = range(2, 5)
 
 
 def resolve_precision(name: str, device: torch.device) -> str:

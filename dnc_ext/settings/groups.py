@@ -106,7 +106,7 @@ class Encoding(Record):
 
     precision: str = flag(
         "float32",
-        "float32, bfloat16, auto (fast, within 1%) or int8 (within 5%).",
+        "float32, bfloat16, auto (fast, within 1%) or int8 (about 5%).",
         ENCODING_PRECISION,
     )
     no_cache: bool = flag(False, "Neither use nor keep the images' features in the cache.")

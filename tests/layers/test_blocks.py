@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dnc_ext import embed, prepare
-from dnc_ext.layers import blocks, fast_path, narrowing
+from dnc_ext.layers import fast_path, narrowing
 from dnc_ext.layers.fast_path import FastPath
 from dnc_ext.models import backbone_of, features
 from tests.layers.test_atom_linear import TINY, train_a_little, transformer
@@ -57,8 +57,7 @@ def test_outputs_and_gradients(name, method):
 
 @pytest.mark.parametrize("name", ["dinov2", "transformers", "convnext"])
 @torch.no_grad()
-def test_a_read_out_sees_the_layers_in_the_same_pass(name, monkeypatch):
-    monkeypatch.setattr(blocks, "WAVE_BYTES", 5000)
+def test_a_read_out_sees_the_layers_in_the_same_pass(name):
     backbone, x = backbone_of(model := model_of(name)), torch.randn(5, 3, 28, 28)
     fast, positions = FastPath(model, "auto", fixed=True), range(len(backbone.layers()))
     found, true = (backbone.describe(network, x, positions) for network in (fast, model))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dnc_ext.ops.blocks import compose_blocks, compose_on_cpu
-from dnc_ext.ops.precision import PRODUCTS
+from dnc_ext.ops.precision import INT8, PRODUCTS, SMALL_INT8
 from dnc_ext.ops.tokens import Chain, LayerNorm, Linear, attention, pack_matrix, token_chain
 from dnc_ext.ops.tokens.statistics import token_statistics
 
@@ -134,7 +134,30 @@ def test_8_bits_bear_a_huge_channel(channels, threads):
     assert 1e-3 < check_bytes(channels) < 0.06  # without the rotation, 0.15 and more
 
 
+def check_rough_gradients(product, channels, bound):
+    """Gradients of any size. Some lie along a column of the weight, and so fill the sums."""
+    chain, x = chain_of("int16", channels, backward=product), torch.randn(70, channels[0])
+    grad = torch.randn(70, channels[-1])
+    grad[:8] = chain.layers[-1].weight.detach().T[:8] * torch.tensor([1, -1] * 4)[:, None]
+    grad *= 10.0 ** torch.randint(-6, 6, (70, 1))
+    leaves = x.requires_grad_(), chain.first.weight
+    found, wanted = (
+        torch.autograd.grad(y, leaves, grad)
+        for y in (token_chain(x, chain)[0], reference(x, chain))
+    )
+    errors = (found[0] - wanted[0]).norm(dim=1) / wanted[0].norm(dim=1)
+    assert 1e-3 < errors.max() < bound
+    assert (found[1] - wanted[1]).norm() < bound * wanted[1].norm()
+
+
+@pytest.mark.parametrize("channels", [(64, 32), (96, 1536), (384, 576, 384)])
+@pytest.mark.parametrize(("product", "bound"), [(INT8, 0.025), (SMALL_INT8, 0.07)])
+def test_8_bit_gradients_are_within_a_few_percent(product, bound, channels, threads):
+    check_rough_gradients(product, channels, bound)
+
+
 def check_each_product():
+    check_rough_gradients(SMALL_INT8, (64, 576, 64), 0.07)
     assert check_bytes((128, 576, 32)) < 0.06
     for precision in TOLERANCE:
         check_chain(precision, 19, (64, 544, 64), True, "x")
@@ -152,10 +175,10 @@ def test_what_is_not_finite_stays_in_its_image(precision):
         assert y[1].isfinite().all()
 
 
-@pytest.mark.parametrize("coarse", [False, True])
-def test_a_sample_of_the_tokens_estimates_without_bias_and_with_little_noise(coarse):
+@pytest.mark.parametrize("backward", [None, INT8, SMALL_INT8])
+def test_a_sample_of_the_tokens_estimates_without_bias_and_with_little_noise(backward):
     """As in a network: tokens share a mean, and a few have most of the gradient."""
-    chain = chain_of("int16", (32, 64, 32), share=0.25, coarse=coarse)
+    chain = chain_of("int16", (32, 64, 32), share=0.25, backward=backward)
     x, grad = torch.randn(256, 32) + 2 * torch.randn(32), torch.randn(256, 32)
     grad *= torch.randn(256, 1).exp()
     weights = [layer.weight for layer in chain.layers]

@@ -9,14 +9,14 @@ from dnc_ext.ops.conv.kernel import ConvShape, Pair
 from dnc_ext.ops.precision import INT8
 
 DIRECT, WINOGRAD = "packed_direct", "packed_winograd"  # their rows of the kernel table
-PER_WORD = (1, 2, 2, 4)  # for each of PRODUCTS
+PER_WORD = (1, 2, 2, 4, 4)  # for each of PRODUCTS
 POINTS = {1: 1, 2: 9, 4: 36}  # the products for a tile of each side
 LINE, WIDEST_PANEL = 16, 32
 
 
 def panel_rows(depth: int, product: int) -> int:
     """The words of a packed column: its head, and its values in whole cache lines."""
-    return 1 + (product == INT8) + LINE * math.ceil(depth / (LINE * PER_WORD[product]))
+    return 1 + (product >= INT8) + LINE * math.ceil(depth / (LINE * PER_WORD[product]))
 
 
 class Form(NamedTuple):

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dnc_ext.ops import native
-from dnc_ext.ops.precision import INT8
 from dnc_ext.ops.tokens.matrices import RUN, weight_gradient
 
 ACTIVATIONS = ("gelu", "tanh_gelu", "quick_gelu")
@@ -36,20 +35,18 @@ class Chain(NamedTuple):
     second: Linear | None = None
     activation: str = "gelu"
     share: float = 1  # of the tokens, that the weights' gradients are estimated from
-    coarse: bool = False  # whether gradients may come from 8-bit products
+    backward: int | None = None  # the gradients' product, if it is not the layers' own
 
     @property
     def layers(self) -> tuple[Linear, ...]:
         return (self.first,) if self.second is None else (self.first, self.second)
 
 
-def token_chain(
-    x: Tensor, chain: Chain, residual: Tensor | None = None, out: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def token_chain(x: Tensor, chain: Chain, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """chain(x) + residual, for tokens (…, c), and a twin of x.
 
     Give the twin to whatever else reads x: the backward pass then adds the two gradients as it
-    writes one. `out` is contiguous memory for the result, if no gradient is recorded.
+    writes one.
     """
     norm, second = chain.norm or (None, None), chain.second or _NO_LAYER
     weights = *norm[:2], chain.first.weight, chain.first.bias, second.weight, second.bias
@@ -58,7 +55,7 @@ def token_chain(
         skips = residual is x
         y, twin = _Chain.apply(chain, skips, x.contiguous(), None if skips else residual, *weights)
         return y, twin
-    return _forward(chain, x.contiguous(), residual, None, out), x
+    return _forward(chain, x.contiguous(), residual, None), x
 
 
 _NO_LAYER = Linear(0, 0, lambda *_: torch.empty(0))
@@ -66,7 +63,7 @@ _NO_LAYER = Linear(0, 0, lambda *_: torch.empty(0))
 
 def _arguments(chain: Chain, x: Tensor, backward: bool) -> dict[str, Any]:
     """What both passes take, but for the maps."""
-    products = [INT8 if backward and chain.coarse else layer.product for layer in chain.layers]
+    products = [(backward and chain.backward) or layer.product for layer in chain.layers]
     packed = [layer.packed(p, backward) for layer, p in zip(chain.layers, products, strict=True)]
     return {
         "inputs": x.shape[-1],
@@ -79,11 +76,9 @@ def _arguments(chain: Chain, x: Tensor, backward: bool) -> dict[str, Any]:
     }
 
 
-def _forward(
-    chain: Chain, x: Tensor, residual: Tensor | None, trace: Tensor | None, out: Tensor | None
-) -> Tensor:
+def _forward(chain: Chain, x: Tensor, residual: Tensor | None, trace: Tensor | None) -> Tensor:
     outputs = chain.layers[-1].outputs
-    y = x.new_empty(*x.shape[:-1], outputs) if out is None else out
+    y = x.new_empty(*x.shape[:-1], outputs)
     native.launch(
         "chain_forward",
         **_arguments(chain, x, False),
@@ -110,7 +105,7 @@ class _Chain(torch.autograd.Function):
         if chain.second is not None:
             words = chain.first.outputs // (2 if chain.first.product else 1)
             trace = x.new_empty((x.shape[:-1].numel(), words), dtype=torch.int32)
-        y = _forward(chain, x, x if skips else residual, trace, None)
+        y = _forward(chain, x, x if skips else residual, trace)
         ctx.arguments = _arguments(chain, x, True)
         packed = (ctx.arguments.pop(name) for name in ("first", "second"))
         ctx.save_for_backward(x, trace, *weights[:2], *packed)
