@@ -1,9 +1,11 @@
 """The `race` fixture times our code against its peers. A missed target fails the run."""
 
+import os
 import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +57,12 @@ def _judged(line, target, met):
 def pytest_addoption(parser):
     purpose = "time by the process's CPU time: for one thread, on a machine that others use"
     parser.addoption("--cpu-time", action="store_true", help=purpose)
+    parser.addoption("--eurosat", type=Path, help="its class folders, for the race of a whole job")
+
+
+def processor_time():
+    """With that of the child processes that have ended."""
+    return time.process_time() + sum(os.times()[2:4])
 
 
 def seconds_of(run, clock):
@@ -77,11 +85,11 @@ def race(benchmark, request):
     and `limit` for our seconds. `calls` says how many calls one run holds, for all or by name.
     Check results before racing.
     """
-    clock = time.process_time if request.config.getoption("cpu_time", False) else time.perf_counter
+    clock = processor_time if request.config.getoption("cpu_time", False) else time.perf_counter
 
     def run(
         table, case, runners, *, ours, peer=(), ratio=None, each=None, limit=None, rounds=7,
-        calls=1, notes=None,
+        calls=1, notes=None, warm=True,
     ):  # fmt: skip
         own, peers = ([n] if isinstance(n, str) else n or [] for n in (ours, peer))
         counts = calls if isinstance(calls, dict) else dict.fromkeys(runners, calls)
@@ -92,7 +100,7 @@ def race(benchmark, request):
             for name in names:
                 times[name].append(seconds_of(runners[name], clock) / counts[name])
 
-        turn(runners)  # warm-up
+        turn(runners if warm else ())
         times.clear()
         others = [name for name in runners if name not in own]
         benchmark.group = table

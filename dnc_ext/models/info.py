@@ -54,6 +54,7 @@ class ModelInfo:
     input_spec: InputSpec | None = None
     origin: Origin | None = None
     read_out: ReadOut | None = None
+    read_out_scales: Tensor | None = None  # `_scales_of` the model that the read-out is for
 
 
 def info_of(model: nn.Module) -> ModelInfo:
@@ -64,7 +65,24 @@ def info_of(model: nn.Module) -> ModelInfo:
 
 
 def read_out_of(model: nn.Module) -> ReadOut | None:
-    return info_of(model).read_out
+    """A read-out holds for its own weights only, so it is dropped if they have changed since."""
+    if (info := info_of(model)).read_out and (then := info.read_out_scales) is not None:
+        now = _scales_of(model)
+        # The tolerance is that of a cast to 16 bits.
+        if now.shape != then.shape or not torch.allclose(now, then, rtol=2**-7, atol=1e-4):
+            warn(
+                "the model has changed since its read-out was fitted, so that is dropped; "
+                "conform(model, images, steps=0) fits another"
+            )
+            record_read_out(model, None)
+            return None
+    return info.read_out
+
+
+def _scales_of(model: nn.Module) -> Tensor:
+    """The values of its scales and biases, which every method trains and no merging changes."""
+    vectors = [each.detach().float().cpu() for each in model.parameters() if each.ndim == 1]
+    return torch.cat([*vectors, torch.zeros(1)]).sort().values
 
 
 def record_read_out(model: nn.Module, read_out: ReadOut | None) -> None:
@@ -85,7 +103,7 @@ def note(model: nn.Module, **changes: Any) -> None:
     if spec := changes.get("input_spec"):
         changes["input_spec"] = dict(vars(spec))
     if read_out := changes.get("read_out"):
-        changes["read_out"] = read_out.tensors()
+        changes |= {"read_out": read_out.tensors(), "read_out_scales": _scales_of(model)}
     model = unwrapped(model)
     vars(model)[ATTRIBUTE] = _noted(model) | changes
     drop_old_notes(vars(model))

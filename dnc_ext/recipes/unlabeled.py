@@ -84,7 +84,7 @@ def conform(
         far: For "neighbors": over 0.5 trains as for an unfamiliar domain, and else gently.
         teacher: For "neighbors": another model that describes the images once, by name or itself;
             or its features, as (N, d) in the order of `images` or as a file from `dnc embed`.
-        teacher_size: Its input's side. By default its own.
+        teacher_size: Its input's side. By default its own, but at most 224 if it is given by name.
         support: For "neighbors": labeled images, which choose how much of the change is kept.
         max_images: For "neighbors": look at every image, and train on a well-spread choice of so
             many, up to 8,192. By default it takes a random 4,096.

@@ -164,7 +164,7 @@ class Planning(Record):
     teacher: str | None = flag(
         None, "A model, or a .npz of its features, that helps to teach; or none.", metavar="MODEL"
     )
-    teacher_size: int | None = flag(None, "Its input size. Default: its own.", between(8, 1024))
+    teacher_size: int | None = flag(None, "Its input size. Default: up to 224.", between(8, 1024))
     max_images: int | None = flag(
         None,
         "Look at every image, and train on so many, well spread. Default: up to 4,096.",

@@ -101,6 +101,16 @@ def test_another_training_drops_it(digits):
     assert read_out_of(model) is None
 
 
+def test_a_users_own_training_drops_it_and_a_cast_does_not(digits):
+    run(model := small_model().eval(), digits, steps=0)
+    assert read_out_of(copy.deepcopy(model).bfloat16())
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3)
+    model(torch.randn(4, 3, 8, 8)).square().mean().backward()
+    optimizer.step()
+    with pytest.warns(DncWarning, match="has changed since its read-out"):
+        assert embed(model, digits, **QUIET).shape == (100, 64)
+
+
 def test_a_harmful_fine_tuning_gives_it_back(digits):
     run(model := small_model(), digits, steps=0)
     before = embed(model, digits, **QUIET)

@@ -16,6 +16,7 @@ from dnc_ext.inference.linear_layer import LinearLayer, fit_layer
 from dnc_ext.progress import Progress
 
 NO_READ_OUT = "a timm folder cannot hold the read-out"
+REMEDY = "a .onnx file holds it, and --preset quick or --steps puts the gain into the weights"
 
 
 def plain_layer(
@@ -33,7 +34,7 @@ def plain_layer(
     if not read_out:
         return classifier.layer if classifier else None
     if not classifier:
-        warn(f"{NO_READ_OUT}, so it gives the model's plain output")
+        warn(f"{NO_READ_OUT}, so it gives the model's plain output; {REMEDY}")
         return None
     if support is not None:
         (known,) = embed_sets(Encoder(model, spec, read_out=False), support, progress=progress)
@@ -47,7 +48,7 @@ def plain_layer(
         )
     except InputError:  # too few labels to hold any out
         loss = ""
-    warn(f"{NO_READ_OUT}, so its classifier takes the plain output{loss}")
+    warn(f"{NO_READ_OUT}, so its classifier takes the plain output{loss}; {REMEDY}")
     return fit_layer(plain.features, plain.labels, plain.units, progress)
 
 

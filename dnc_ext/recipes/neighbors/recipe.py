@@ -25,7 +25,7 @@ from dnc_ext.training.augmentation import Augmentation
 from dnc_ext.training.recipe import Batch, Settings
 from dnc_ext.training.student import Student
 
-STEPS = 150
+STEPS = 100
 RATE = 0.042  # for scales of size 1
 NEAR_STEPS, NEAR_SHARE = 60, 0.2  # and of the rate: a model that knows the images has much to lose
 FULL_RATE_IMAGES = 200  # fewer show too little of the domain to move the model far

@@ -16,6 +16,7 @@ from dnc_ext.files import StrPath
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.models import Description
 from dnc_ext.progress import Progress
+from dnc_ext.recipes.neighbors.enlarged import LARGEST_SIZE
 
 TeacherLike = StrPath | nn.Module | Tensor | np.ndarray
 
@@ -32,6 +33,7 @@ class SecondTeacher:
             self.identity = [self.size, *teacher.parameters()]
         elif isinstance(teacher, str | os.PathLike) and Path(teacher).suffix.lower() != ".npz":
             self.model, self._ours = models.load_backbone(teacher), True
+            size = size or min(models.input_spec_of(self.model).size, LARGEST_SIZE)
             self.size = models.input_spec_of(self.model, size).size
             self.identity = f"{os.fspath(teacher)} at size {self.size}"
         elif size is not None:
