@@ -13,7 +13,7 @@ from dnc_ext.data.labels.cells import table_of
 from dnc_ext.data.labels.label_lists import NO_LABELS
 from dnc_ext.errors import counted, warn
 from dnc_ext.files import write_atomically
-from dnc_ext.inference.classifier import Classifier
+from dnc_ext.inference.classifier import Classifier, support_classes
 from dnc_ext.inference.classifier_file import read_classifier
 from dnc_ext.inference.embedded import Embedded, embed_sets
 from dnc_ext.inference.encoder import Encoder
@@ -35,10 +35,6 @@ def execute(job: Predict) -> dict[str, Any]:
         _stored(job, job.classifier, images) if job.classifier else _fitted(job, images)
     )
     found, encoder = classifier.predictions(new := sets[-1], reject=job.reject), classifier.encoder
-    log.info(
-        f"Classified {counted(len(found), 'image')} by {len(classifier.examples):,} labeled ones "
-        f"of {len(classifier.classes)} classes, at size {encoder.spec.size}"
-    )
     if strange := int((found.unfamiliar > LIMIT).sum()):
         fate = "left without a class" if job.reject else "--reject leaves their class empty"
         log.info(f"Like no labeled image: {strange:,} of {len(found):,}; {fate}")
@@ -70,6 +66,7 @@ def execute(job: Predict) -> dict[str, Any]:
 def _fitted(job: Predict, images: ImageSet) -> tuple[Classifier, list[Embedded]]:
     reunite(job, images)
     support = load_support(job.support or job.images, job)
+    _announce(images, len(support), support_classes(support))
 
     def encoded(encoder: Encoder) -> tuple[Classifier, list[Embedded]]:
         sets = embed_sets(encoder, support, images, skip_bad=job.encoding.skip_bad)
@@ -80,12 +77,20 @@ def _fitted(job: Predict, images: ImageSet) -> tuple[Classifier, list[Embedded]]
 
 def _stored(job: Predict, path: Path, images: ImageSet) -> tuple[Classifier, list[Embedded]]:
     stored = read_classifier(path)
+    _announce(images, len(stored.examples), stored.layer.classes)
 
     def encoded(encoder: Encoder) -> tuple[Classifier, list[Embedded]]:
         classifier = Classifier.restored(encoder, stored)
         return classifier, [classifier.embedded(images, job.encoding.skip_bad, progress=True)]
 
     return with_encoder(network_of(path, stored, job.network), job.encoding, encoded)
+
+
+def _announce(images: ImageSet, labeled: int, classes: list[str]) -> None:
+    log.info(
+        f"Classifying {counted(len(images), 'image')} by {labeled:,} labeled ones of "
+        f"{len(classes)} classes"
+    )
 
 
 def predictions_csv(result: dict[str, Any]) -> bytes:
