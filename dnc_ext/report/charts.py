@@ -84,7 +84,7 @@ def scores_chart(scores: np.ndarray, limit: float | None) -> Figure:
     axes.hist([scores[~past], scores[past]], bins, stacked=True, color=[BEFORE, FLAGGED])
     if limit is not None:
         axes.axvline(limit, color=INK, linewidth=0.8, linestyle=":", label="Limit")
-        axes.legend()
+        _legend(axes)
     axes.set(xlabel="Score", ylabel="Images")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return figure

@@ -367,9 +367,8 @@ class Unusual(Job):
     )
     network: Network = group(
         Network,
-        size=flag(
-            None, "A tile's input size. Default: 128 to 336, by the images'.", between(8, 1024)
-        ),
+        adapter=flag(None, "An adapter. It brings its model.", metavar="FILE"),
+        size=flag(None, "A tile's input size. Default: 128 to 336 pixels.", between(8, 1024)),
     )
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding, without=["no_cache"])
