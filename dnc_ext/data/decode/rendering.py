@@ -40,7 +40,7 @@ def render(
         picture = Image.fromarray(samples if samples.shape[2] == 3 else samples[..., 0])
         return shaped(on_white(picture)), 0
     ranges = _ranges(raster, samples, spec)
-    white, outside = DEEP_WHITE if spec.range else 255, []
+    white, outside = DEEP_WHITE if spec.range else 255, list[float]()
 
     @cache  # a grey image's channels are one
     def channel(band: int, span: Range) -> np.ndarray:

@@ -70,7 +70,7 @@ def _held_out(
 
     The last fold's memory is returned too: it is as large as the one that each of them met.
     """
-    found = {}
+    found: dict[int, Finding] = {}
     for fold in sorted({unit % FOLDS for unit in units.values()}):
         memory = Memory(images, [p for p in usual if units[p] % FOLDS != fold])
         found |= {p: memory.compare(images[p]) for p in units if units[p] % FOLDS == fold}
