@@ -16,7 +16,7 @@ from dnc_ext.inference.encoder import Encoder
 from dnc_ext.models import Description, ReadOut, load_backbone
 from dnc_ext.recipes.neighbors.enlarged import enlarged_size
 from dnc_ext.recipes.neighbors.plan import plan_for
-from dnc_ext.recipes.neighbors.read_out import fit_read_out
+from dnc_ext.recipes.neighbors.regression import fit_read_out
 from dnc_ext.recipes.neighbors.teacher import views_of
 from dnc_ext.training import reusing_memory
 

@@ -3,9 +3,9 @@
 from dnc_ext.adapt.adapter import load_adapter, save_adapter
 from dnc_ext.adapt.adapter_file import AdapterInfo, adapter_info
 from dnc_ext.adapt.division import divide
-from dnc_ext.adapt.loading import load_model
 from dnc_ext.adapt.methods import check_method, prepare
 from dnc_ext.adapt.report import LayerReport, Report
+from dnc_ext.adapt.source_model import load_model
 from dnc_ext.adapt.surgery import merge
 from dnc_ext.adapt.switching import Adapters
 

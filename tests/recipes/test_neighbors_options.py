@@ -9,7 +9,7 @@ from dnc_ext import embed
 from dnc_ext.data import load_digits
 from dnc_ext.errors import InputError
 from dnc_ext.inference.encoder import Encoder
-from dnc_ext.recipes.neighbors.support import separation
+from dnc_ext.recipes.neighbors.kept_share import separation
 from tests.recipes.test_conform import SIZE, changed, run, small_model, state
 
 

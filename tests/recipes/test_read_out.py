@@ -30,7 +30,7 @@ from dnc_ext.data import load_digits
 from dnc_ext.errors import DncWarning
 from dnc_ext.inference.export.onnx_file import input_of
 from dnc_ext.models import Description, input_spec_of, load_backbone, read_out_of, record_read_out
-from dnc_ext.recipes.neighbors import read_out as fitting
+from dnc_ext.recipes.neighbors import regression as fitting
 from dnc_ext.recipes.neighbors.components import components_of
 from tests.pictures import class_folders
 from tests.recipes.test_conform import changed, run, small_model, state

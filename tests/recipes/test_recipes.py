@@ -16,9 +16,9 @@ from dnc_ext.models import Description
 from dnc_ext.recipes.losses import neighbor_loss, neighbor_targets, nt_xent
 from dnc_ext.recipes.neighbors import graph
 from dnc_ext.recipes.neighbors.components import components_of
+from dnc_ext.recipes.neighbors.kept_share import separation
 from dnc_ext.recipes.neighbors.options import well_spread
 from dnc_ext.recipes.neighbors.plan import plan_for
-from dnc_ext.recipes.neighbors.support import separation
 from dnc_ext.recipes.neighbors.teacher import refined, views_of
 
 

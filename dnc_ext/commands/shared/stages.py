@@ -13,7 +13,7 @@ from dnc_ext import distributed, models
 from dnc_ext.adapt import load_adapter
 from dnc_ext.adapt.bands import added_values
 from dnc_ext.adapt.division import stem_of
-from dnc_ext.adapt.loading import source_of
+from dnc_ext.adapt.source_model import source_of
 from dnc_ext.devices import choose_device
 from dnc_ext.ops import native
 from dnc_ext.settings.groups import Network

@@ -1,3 +1,3 @@
-"""The default recipe. `teacher` finds which images are alike, `read_out` fits a linear map to
+"""The default recipe. `teacher` finds which images are alike, `regression` fits the read-out to
 that, `plan` decides whether training can add to it, and `recipe` trains.
 """

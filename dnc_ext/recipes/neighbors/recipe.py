@@ -15,10 +15,10 @@ from dnc_ext.recipes.learning_rates import ScaledRecipe, scaled_rate
 from dnc_ext.recipes.losses import length_loss, neighbor_loss, neighbor_targets
 from dnc_ext.recipes.neighbors.enlarged import describe_enlarged
 from dnc_ext.recipes.neighbors.graph import nearest, with_self
+from dnc_ext.recipes.neighbors.kept_share import keep_best_share
 from dnc_ext.recipes.neighbors.options import NeighborsOptions
 from dnc_ext.recipes.neighbors.plan import plan_for
-from dnc_ext.recipes.neighbors.read_out import fit_read_out
-from dnc_ext.recipes.neighbors.support import keep_best_share
+from dnc_ext.recipes.neighbors.regression import fit_read_out
 from dnc_ext.recipes.neighbors.teacher import are_unrelated, views_of
 from dnc_ext.recipes.options import UnlabeledRecipe
 from dnc_ext.training.augmentation import Augmentation
