@@ -19,7 +19,7 @@ def run(job: research.Run, show: Show) -> None:
 
     if result := execute(job):
         before, after = result["accuracy"].values()
-        rows, read_out = {"Source model": before}, result.get("read_out")
+        rows, read_out = {"Source model": before}, result.get("read_out", {})
         if trained := read_out and result["training"]["steps"]:
             rows["Its read-out"] = read_out["accuracy"]
         text = accuracy_table(result, rows | {"Adapted": after})

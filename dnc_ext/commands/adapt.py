@@ -179,7 +179,10 @@ def adapt(
     )
     if spec.bands or spec.range or spec.frames:
         log.info(f"Reading {spec.described()}")
-    arguments = how.stepping.given() | {"seed": how.preparing.seed, "size": spec.size}
+    arguments: dict[str, Any] = how.stepping.given() | {
+        "seed": how.preparing.seed,
+        "size": spec.size,
+    }
     arguments |= {"checkpoint": checkpoint, "progress": progress}
     dropping = dropping_if_empty(checkpoint) if checkpoint else nullcontext()
     with timed(seconds, "conform"), dropping, reusing_memory():

@@ -164,7 +164,7 @@ def test_a_failed_training_leaves_three_bands(tiles, weights):
     with pytest.raises(DncError, match="left as it was"):
         conform(model, images, "simclr", steps=9, size=SIZE, learning_rate=1e30)
     assert (model.conv1[0], models.input_spec_of(model).channels) == (stem, 3)
-    with pytest.raises(InputError, match="startup takes three bands"):
+    with pytest.raises(InputError, match="a source takes three bands"):
         conform(model, images, "startup", source=[(torch.rand(3, 8, 8), i) for i in range(2)])
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dnc_ext.data import ImageSet
 from dnc_ext.training.student import Student
@@ -18,7 +18,9 @@ class Choice(NamedTuple):
     source_separation: float
 
 
-def keep_best_share(student: Student, source: dict[Tensor, Tensor], support: ImageSet) -> Choice:
+def keep_best_share(
+    student: Student, source: dict[nn.Parameter, Tensor], support: ImageSet
+) -> Choice:
     """Moves the weights back toward their `source` values, as far as that tells the support's
     classes apart better."""
     trained = {weight: weight.detach().clone() for weight in source}

@@ -59,9 +59,9 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
                 "these images, in their order?"
             )
 
-        far = self.plan.is_far or options.second is not None or bool(student.spec.visible)
-        far = settings.earlier.get("far", far if options.far is None else options.far)
-        far = distributed.shared(far > 0.5)  # another device's rounding could tip it
+        found = self.plan.is_far or options.second is not None or bool(student.spec.visible)
+        degree = settings.earlier.get("far", found if options.far is None else options.far)
+        far = distributed.shared(degree > 0.5)  # another device's rounding could tip it
         self.findings.update(inner_weight=self.plan.inner_weight, far=float(far))
         if not settings.steps_given:
             steps = settings.earlier.get(
