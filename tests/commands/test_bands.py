@@ -17,10 +17,12 @@ from dnc_ext import (
     embed,
     load_adapter,
     load_images,
+    load_model,
     map_scene,
     models,
     predict,
     prepare,
+    save_adapter,
 )
 from dnc_ext.adapt import adapter_info
 from dnc_ext.archive import peek
@@ -64,7 +66,9 @@ def predicted(dnc, folder, adapter):
 
 
 def assert_exports_agree(dnc, folder, adapter, raw, out):
-    classes, confidences = predicted(dnc, folder, adapter)
+    models.record_read_out(plain := load_model(adapter), None)  # which a timm folder cannot hold
+    save_adapter(plain, out / "plain.safetensors")
+    expected = [predicted(dnc, folder, each) for each in (adapter, out / "plain.safetensors")]
     for path in out / "m.onnx", out / "timm":
         assert dnc("export", "--adapter", adapter, "--support", folder, "--out", path).status == 0
     session = onnxruntime.InferenceSession(out / "m.onnx", providers=["CPUExecutionProvider"])
@@ -75,7 +79,8 @@ def assert_exports_agree(dnc, folder, adapter, raw, out):
         torch.as_tensor(each)[:, None, None] for each in (*spans.T, config["mean"], config["std"])
     )
     logits = model((torch.from_numpy(raw).clamp(low, high) - mean) / std).detach()
-    for probabilities in session.run(None, {"images": raw})[0], logits.softmax(1).numpy():
+    found = session.run(None, {"images": raw})[0], logits.softmax(1).numpy()
+    for probabilities, (classes, confidences) in zip(found, expected, strict=True):
         assert [config["label_names"][best] for best in probabilities.argmax(1)] == classes
         np.testing.assert_allclose(probabilities.max(1), confidences, atol=5e-3)
     return classes
