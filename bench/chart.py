@@ -8,6 +8,7 @@ With words, only the tables whose title holds one of them are drawn.
 
 import json
 import sys
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def main(run: str, picture: str, *words: str) -> None:
     for panel, (title, ratios) in zip(panels, tables.items(), strict=True):
         panel.bar_label(panel.barh([*ratios], [*ratios.values()]), fmt=" %.1f×")
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set_title(title, loc="left", fontsize=10)
+        panel.set_title(textwrap.fill(title, 70), loc="left", fontsize=10)
         panel.invert_yaxis()
         panel.margins(x=0.12)
         panel.spines[["top", "right"]].set_visible(False)

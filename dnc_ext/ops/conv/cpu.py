@@ -75,7 +75,7 @@ def _packed_row(name: str, cost: float, accepts: Callable[[ConvShape], bool], ne
 
     def backward(call: Backward) -> Gradients:
         grad_y, x, atoms, coefficients, shape, need_x, need_atoms = call
-        wanted, maps = ["x"] * need_x + ["atoms"] * need_atoms, map(_as_map, (grad_y, x))
+        wanted, maps = ["x"] * need_x + ["atoms"] * need_atoms, (_as_map(grad_y), _as_map(x))
         grads = operators.backward(form_of(shape), wanted, *maps, coefficients, atoms)
         return grads["x"].permute(0, 2, 3, 1).to(x.dtype) if need_x else None, grads.get("atoms")
 

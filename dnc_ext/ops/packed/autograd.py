@@ -116,7 +116,7 @@ class _PackedConv(torch.autograd.Function):
         return tuple(found[name] if need else None for name, need in needs._asdict().items())
 
 
-def _weight_gradient(layer: Layer, x: Tensor, grad: Tensor) -> Tensor:
+def _weight_gradient(layer: Layer, x: Any, grad: Tensor) -> Tensor:
     shape = layer.form.shape
     if layer.sample:
         pixels = x[:, :, :: shape.stride[0], :: shape.stride[1]], grad
