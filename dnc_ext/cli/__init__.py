@@ -67,7 +67,7 @@ def dnc(
 ) -> None:
     """Adapt a pretrained model to a new image domain from unlabeled images.
 
-    Start with: dnc adapt FOLDER --out mine.safetensors. Each command's --help has an example.
+    Start with: dnc label FOLDER --out labels.csv. Each command's --help has an example.
     """
 
 

@@ -13,8 +13,8 @@ FEW_LABELS, MANY_LABELS = 4, 30  # of a class; past many, more of them help litt
 CONFUSED_SHARE, CONFUSED_PAIRS = 0.1, 3
 
 BIASED = (
-    "Labels that were chosen, by dnc suggest or by eye, make a biased test. For a fair one, label "
-    "the images of dnc suggest --random, and give them as --test."
+    "Labels that were chosen make a biased test. For a fair one, label the Fair test of dnc label "
+    "or the images of dnc suggest --random, and give them to dnc check as --test."
 )
 
 
@@ -23,7 +23,7 @@ def verdict(classes: list[ClassRates], balanced: Rate, maybe_chosen: bool = Fals
     if maybe_chosen and balanced.value < GOOD:
         return (
             f"{opening}, if these labels are a random sample: it gets {balanced} of an average "
-            "class right. Labels from dnc suggest score far too low."
+            "class right. Chosen labels score far too low."
         )
     return (
         f"{opening}: it gets {balanced.value:.0f}% of an average class right, and likely "
@@ -122,12 +122,12 @@ def _last_steps(
 ) -> list[str]:
     if overall.value < GOOD or has_weak:
         if np.median([each.labels for each in classes]) < MANY_LABELS:
-            return [*upgrades, "Label another round of dnc suggest."]
+            return [*upgrades, "Label another round."]
         return [*upgrades, "Most classes have labels enough: try dnc finetune."]
     if overall.low >= GOOD:
         return ["Go on to dnc predict, or dnc export."]
     if cross_validated:
-        return ["To be sure, label another round of dnc suggest, or a test."]
+        return ["To be sure, label another round, or a test."]
     return ["To be sure, label a larger test."]
 
 

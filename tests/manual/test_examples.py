@@ -5,8 +5,11 @@ import csv
 import json
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
+from urllib.request import urlopen
 
 import pytest
 import typer
@@ -79,12 +82,32 @@ def label(todo):
         todo.write_text("\n".join(["file,class", *rows]))
 
 
+def label_in_the_page(folder, address):
+    """Two pages, and one of the fair test. Then the reader presses Ctrl-C."""
+
+    def ask(path, **body):
+        with urlopen(address + path, json.dumps(body).encode()) as response:
+            return json.load(response)
+
+    for view in "next", "next", "test":
+        for tile in ask("view", view=view, shown=[], seen=[], count=12)["coming"]:
+            kind = kind_of(Path(folder, tile["name"]))
+            marks = [{"row": tile["row"], "label": [kind]}]
+            ask("mark", marks=marks, added=kind, test=view == "test")
+    raise KeyboardInterrupt
+
+
 def run_line(line, capsys):
     # Any other line fails unrun, so that no new one can install anything.
     assert line.startswith("dnc "), f"add this line to NOT_RUN: {line}"
     arguments, redirected = dnc_call(line)
     capsys.readouterr()
-    with pytest.raises(SystemExit) as stop:
+    reader = partial(label_in_the_page, *arguments[1:2])
+    with (
+        patch("webbrowser.open"),
+        patch("dnc_ext.commands.label.wait", reader),
+        pytest.raises(SystemExit) as stop,
+    ):
         main(arguments)
     printed = capsys.readouterr()
     assert stop.value.code == 0, f"{line}\n{printed.err}"
