@@ -69,6 +69,7 @@ def adapted_model(
     network: Network,
     *,
     preset: str | None = None,
+    checkpoint: Path | None = None,
     skip_bad: bool = False,
     progress: Progress = True,
 ) -> nn.Module:
@@ -79,7 +80,7 @@ def adapted_model(
     job = Adapt.of(data=Path(), out=Path("unused.safetensors"), skip_bad=skip_bad, **flags)
     job = with_preset(job, images, device := choose_device(network.device))
     model = models.load_backbone(job.network.name, job.network.weights).to(device)
-    adapt_as_asked(job, model, images, None, None, skip_bad=skip_bad, progress=progress)
+    adapt_as_asked(job, model, images, None, checkpoint, skip_bad=skip_bad, progress=progress)
     return model
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def execute(job: Label) -> dict[str, Any]:
     """Returns after Ctrl-C. A table that cannot be used is refused before the long work."""
     images = load_images(job.images, multi_label=job.multi_label, **job.reading.given())
-    with sole_writer(job.out, job.test, job.notes, job.adapter):
+    with sole_writer(job.out, job.test, job.notes, job.adapter, job.checkpoint):
         ledger, page = ledger_of(job, images), Page()
         with serving(page.app, job.port) as address:
             log.info(f"The page is at {address}")
@@ -78,8 +78,12 @@ def kept_model(job: Label, images: ImageSet) -> nn.Module:
     if network.adapter:
         return ready_model(network)
     if not job.adapter.exists():
-        model = adapted_model(images, network, preset=job.preset, skip_bad=job.encoding.skip_bad)
+        skip_bad = job.encoding.skip_bad
+        model = adapted_model(
+            images, network, preset=job.preset, checkpoint=job.checkpoint, skip_bad=skip_bad
+        )
         save_adapter(model, job.adapter)
+        job.checkpoint.unlink(missing_ok=True)
         log.info(f"Wrote {job.adapter}")
     if job.preset and not network.weights:
         preset, recorded = PRESETS[job.preset], adapter_info(job.adapter).model or ""

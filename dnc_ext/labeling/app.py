@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from starlette.staticfiles import StaticFiles
 
 from dnc_ext.data.decode.rendering import on_white
 from dnc_ext.data.pictures import picture_of
-from dnc_ext.errors import DncError, InputError
+from dnc_ext.errors import DncError, InputError, first_line
 from dnc_ext.labeling import views
 from dnc_ext.labeling.marks import Mark
 from dnc_ext.labeling.session import Session
@@ -45,7 +46,8 @@ class Page:
             ),
             Mount("/", files),
         ]
-        self.app = Starlette(routes=routes, exception_handlers={DncError: _refusal})
+        handlers: dict[Any, Any] = {DncError: _refusal, Exception: _failure}
+        self.app = Starlette(routes=routes, exception_handlers=handlers)
 
     def preparing(self, title: str, done: int, total: int) -> None:
         self._progress = {"title": title, "done": done, "total": total}
@@ -148,3 +150,9 @@ def _json(content: Json) -> Response:
 
 def _refusal(request: Request, error: Exception) -> Response:
     return PlainTextResponse(str(error).encode(errors="backslashreplace"), 409)
+
+
+def _failure(request: Request, error: Exception) -> Response:
+    """The sitting goes on, so both the page and the terminal must say what went wrong."""
+    logging.getLogger(__name__).error(text := f"{type(error).__name__}: {first_line(error)}")
+    return PlainTextResponse(text.encode(errors="backslashreplace"), 500)

@@ -123,6 +123,10 @@ class Label(Job):
         return kept_adapter(self.out)
 
     @property
+    def checkpoint(self) -> Path:
+        return self.adapter.with_suffix(".checkpoint")
+
+    @property
     def test(self) -> Path:
         return self.out.with_suffix(".test.csv")
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import threading
 from urllib.request import urlopen
 
@@ -10,6 +11,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+from dnc_ext.commands import adapt
 from dnc_ext.labeling.app import Page
 from tests.labeling.piles import NEAR_COPY, write_labels
 from tests.pictures import noise
@@ -36,6 +38,24 @@ def test_it_adapts_once_and_opens_the_page(pile, table, tiny, sitting, dnc, monk
     other = dnc("label", pile, "--out", table, *tiny[:2], "--size", 24, "--no-browser")
     assert "of another model or size" in other.refusal
     assert table.with_name("labels.adapter.safetensors").read_bytes() == kept
+
+
+def test_an_interrupted_training_resumes(pile, table, weights, sitting, dnc, monkeypatch):
+    def watch(page, title, done, total):
+        if total == 3:
+            steps.append(done)
+            if len(steps) == 1:
+                signal.raise_signal(signal.SIGINT)
+
+    plan, steps = adapt.with_preset, []
+    short = {"recipe": "simclr", "steps": 3, "batch_size": 4}
+    monkeypatch.setattr(adapt, "with_preset", lambda *given: plan(*given).changed(**short))
+    monkeypatch.setattr(Page, "preparing", watch)
+    flags = pile, "--out", table, "--model", weights, "--size", 16, "--no-browser"
+    assert dnc("label", *flags).status == 130
+    assert table.with_name("labels.adapter.checkpoint").exists()
+    assert any("Resuming" in line for line in sitting(*flags)["log"])
+    assert [path.name for path in table.parent.glob("labels*")] == ["labels.adapter.safetensors"]
 
 
 @pytest.mark.parametrize("tested", [[], range(30, 45)])

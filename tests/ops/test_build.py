@@ -289,6 +289,8 @@ def test_a_wheel_with_a_cmake_library_runs_without_a_compiler(tmp_path):
     (wheel,) = tmp_path.glob("*-none-any.whl")
     zipfile.ZipFile(wheel).extractall(site)
     assert source_digest(site / "dnc_ext/csrc") == source_digest()
+    ours, shipped = ({f.name for f in at.glob("dnc_ext/labeling/static/*")} for at in (ROOT, site))
+    assert shipped == ours
 
     import cmake
 

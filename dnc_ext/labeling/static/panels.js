@@ -69,7 +69,9 @@ function drawEstimate() {
 
 function drawFooter() {
   const { tiles, selected, left, place, searching, loading, undos, session, saving } = state;
-  const [, hint, empty] = VIEWS[place.view];
+  const [, usual, empty] = VIEWS[place.view];
+  const isOfClass = place.view === "labeled" && place.of;
+  const hint = isOfClass ? "Labeled as this class, the most doubtful first." : usual;
   const search = searching && `Looking for near copies: ${searching}`;
   const how = session.multi_label
     ? " A digit or a name switches a class on or off, and Enter goes on."
