@@ -134,6 +134,7 @@ class Session:
             "verdict": found.verdict,
             "measure": measure,
             "rate": vars(rate),
+            "rounded": {end: round(own) for end, own in vars(rate).items()},  # as in the verdict
             "is_test": not found.cross_validated,
             "tested": found.tested,
             "wrong": len({each.file for each in self.suspects(marks)}),

@@ -52,14 +52,14 @@ function drawEstimate() {
   const { estimate } = state;
   draw($("#estimate"), estimate, () => {
     if (!estimate?.rate) return [h("p", {}, estimate?.verdict ?? "")];
-    const { value, low, high } = estimate.rate;
+    const { value, low, high } = estimate.rounded;
     const bar = h("div.interval", {}, h("i"), h("b"));
     for (const [name, end] of Object.entries(estimate.rate)) bar.style.setProperty(`--${name}`, `${end}%`);
     const how = estimate.is_test
       ? `on the fair test of ${counted(estimate.tested, "image")}`
       : `on ${counted(estimate.tested, "label")}, held out in turn`;
     return [
-      h("h2", {}, h("strong", {}, `${Math.round(value)}%`), `likely ${Math.round(low)} to ${Math.round(high)}%`),
+      h("h2", {}, h("strong", {}, `${value}%`), `likely ${low} to ${high}%`),
       bar,
       h("p.how", {}, `${estimate.measure} ${how}`),
       h("p", {}, estimate.verdict),
