@@ -122,6 +122,7 @@ def adapt_as_asked(
     )
     if isinstance(options, NeighborsOptions):
         options.usual_images = usual_images(job, models.device_of(model))
+        options.trains_near = plan.preset is None
     options.load(images)
     announce(job, model, options, len(images))
     done = adapt(how, job.network, model, images, options, checkpoint, job.algorithm, **more)

@@ -13,7 +13,7 @@ from dnc_ext.devices import choose_device
 from dnc_ext.errors import DncWarning, InputError, out_of_memory
 from dnc_ext.ops import native
 from dnc_ext.training import step
-from tests.recipes.test_conform import changed, each_recipe, far, make_step, run, small_model, state
+from tests.recipes.test_conform import changed, each_recipe, make_step, run, small_model, state
 from tests.training.card import Card, Operations
 
 T4, V100 = (7, 5), (7, 0)
@@ -47,7 +47,7 @@ def test_a_graph_without_our_kernels_trains_as_eager_steps_do(
     images, recipe, precision, monkeypatch
 ):
     Card(monkeypatch, T4)
-    options = {"precision": precision, "learning_rate": 0.01, "steps": 3, **far(recipe)}
+    options = {"precision": precision, "learning_rate": 0.01, "steps": 3}
     (eager, expected), (graph, found) = pair_of_runs(images, recipe, **options)
     assert (eager.captured, graph.captured) == (False, True)
     assert graph.precision == {"auto": "float16"}.get(precision, precision)
@@ -57,7 +57,7 @@ def test_a_graph_without_our_kernels_trains_as_eager_steps_do(
 
 @each_recipe
 def test_drawing_a_batch_never_waits_for_the_device(images, recipe):
-    drawing = make_step(small_model(), images, recipe, **far(recipe))
+    drawing = make_step(small_model(), images, recipe)
     with Operations() as operations:
         drawing.draw(1)
     assert not operations.waits()
@@ -135,9 +135,9 @@ def test_steps_that_overflow_are_skipped_until_the_scale_fits(images, recipe, mo
 def test_no_float64_which_mps_lacks(images, recipe, monkeypatch):
     model = small_model()
     monkeypatch.setattr(native, "available", lambda device: False)
-    run(small_model(), images, recipe, steps=1, **far(recipe))  # decodes the float64 digits
+    run(small_model(), images, recipe, steps=1)  # decodes the float64 digits
     with Operations() as operations:
-        run(model, images, recipe, steps=1, rotate=True, **far(recipe))
+        run(model, images, recipe, steps=1, rotate=True)
     results = [(func, result) for func, *_, result in operations.ran if torch.is_tensor(result)]
     assert not [func for func, result in results if result.dtype == torch.float64]
 
@@ -182,7 +182,7 @@ def test_a_cuda_graph_trains_as_eager_steps_do(images, recipe, kernels, monkeypa
         monkeypatch.setattr(native, "available", lambda device: False)
     if kernels == "float16":
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: T4)
-    options = {"steps": 60, "precision": "auto", "learning_rate": 0.01, **far(recipe)}
+    options = {"steps": 60, "precision": "auto", "learning_rate": 0.01}
     (eager, _), (graph, _) = pair_of_runs(images, recipe, lambda: small_model().cuda(), **options)
     assert (eager.captured, graph.captured) == (False, True)
     assert graph.precision == ("float16" if kernels == "float16" else "bfloat16")

@@ -26,7 +26,6 @@ from tests.recipes.test_conform import (
     SIZE,
     changed,
     each_recipe,
-    far,
     run,
     small_model,
     source_images,
@@ -164,8 +163,8 @@ def test_too_many_features_are_refused_at_the_first_batch(folder, monkeypatch):
 @each_recipe
 def test_a_file_resumes_what_memory_began(recipe, all_large, steps, tmp_path):  # noqa: F811
     whole, model = small_model(), small_model()
-    expected = run(whole, digits(), recipe, **far(recipe))
-    options = {"checkpoint": tmp_path / "checkpoint", "on_step": steps, **far(recipe)}
+    expected = run(whole, digits(), recipe)
+    options = {"checkpoint": tmp_path / "checkpoint", "on_step": steps}
     steps.after[2] = press_ctrl_c
     with pytest.raises(KeyboardInterrupt):
         run(model, digits(), recipe, **options)

@@ -16,7 +16,7 @@ from dnc_ext.inference.linear_layer import LinearLayer, fit_layer
 from dnc_ext.progress import Progress
 
 NO_READ_OUT = "a timm folder cannot hold the read-out"
-REMEDY = "a .onnx file holds it, and --preset quick or --steps puts the gain into the weights"
+REMEDY = "a .onnx file holds it, and adapting with --steps puts the gain into the weights"
 
 
 def plain_layer(

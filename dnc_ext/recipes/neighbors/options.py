@@ -41,6 +41,7 @@ class NeighborsOptions(Options):
         if self.teacher_size and self.teacher is None:
             raise InputError("the teacher's size is given, but no teacher")
         self.usual_images = USUAL_IMAGES  # so many random ones are taken, without `max_images`
+        self.trains_near = True  # which improves `model(x)`, but not the read-out
         self.second: SecondTeacher | None = None
         self.labeled = None if self.support is None else as_image_set(self.support)
         if self.labeled is not None:

@@ -64,9 +64,8 @@ class Neighbors(ScaledRecipe, UnlabeledRecipe):
         far = distributed.shared(degree > 0.5)  # another device's rounding could tip it
         self.findings.update(inner_weight=self.plan.inner_weight, far=float(far))
         if not settings.steps_given:
-            steps = settings.earlier.get(
-                "steps", settings.steps if far else min(settings.steps, NEAR_STEPS)
-            )
+            most = settings.steps if far else NEAR_STEPS * options.trains_near
+            steps = settings.earlier.get("steps", min(settings.steps, most))
             self.settings = replace(settings, steps=int(steps))
         self.learning_rate = scaled_rate(student.model, RATE if far else NEAR_SHARE * RATE)
         self.learning_rate *= min(1, len(student) / FULL_RATE_IMAGES)
