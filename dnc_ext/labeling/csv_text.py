@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable
+from typing import Any
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 SPLITS = re.compile(r"[,;\t\r\n]")  # where some spreadsheet would split a cell that has no quotes
@@ -56,7 +57,7 @@ class CsvText:
     def __str__(self) -> str:
         return "".join([self._top, self._header, *self.rows])
 
-    def _reader(self, lines: list[str]) -> "csv.Reader":
+    def _reader(self, lines: list[str]) -> Any:
         return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
 
     def _parsed(self, row: str) -> list[str]:
@@ -65,6 +66,10 @@ class CsvText:
     def _written(self, cells: list[str]) -> str:
         text, is_risky = io.StringIO(), any(map(SPLITS.search, cells))
         quoting = csv.QUOTE_ALL if is_risky else csv.QUOTE_MINIMAL
-        options = {"delimiter": self._delimiter, "lineterminator": self._end, "quoting": quoting}
+        options: Any = {
+            "delimiter": self._delimiter,
+            "lineterminator": self._end,
+            "quoting": quoting,
+        }
         csv.writer(text, **options).writerow(cells)
         return text.getvalue()

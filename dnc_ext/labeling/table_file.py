@@ -52,8 +52,8 @@ class TableFile:
             text = table_of(titles, []).decode()
         self._text = CsvText(text, table.header_line, table.delimiter)
         self._columns, self._added = dict(table.positions), set[int]()
-        titles = {_as_class(table.titles[column]): column for column in table.flags}
-        self._flags = {name: at for name, at in titles.items() if not no_classes([name])}
+        flags = {_as_class(table.titles[column]): column for column in table.flags}
+        self._flags = {name: at for name, at in flags.items() if not no_classes([name])}
         self._labels = self._labels_of(table)
         self._rows = self._rows_by_image()
         self._long = self._classes_if_long(table)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,8 @@ CHANCES = 8  # the likeliest classes that a tile offers
 Chances = dict[str, float]  # the likeliest class first
 
 
-class Asked(NamedTuple):
+@dataclass(frozen=True)
+class Asked:
     view: str
     of: str | int | None  # a class's name, or an image's row
     shown: list[int]  # the rows on the page now

@@ -21,7 +21,7 @@ from dnc_ext.settings.groups import (
     Tables,
 )
 from dnc_ext.settings.presets import PRESETS
-from dnc_ext.settings.record import Job, argument, flag, group, required
+from dnc_ext.settings.record import Job, argument, flag, flag_of, group, required
 
 NOT_EXPORTED = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json", ".tflite")
 NOT_SUGGESTED = (".tsv", ".txt", ".xls", ".xlsx", ".json", ".html", ".png", ".pdf")
@@ -102,10 +102,10 @@ class Label(Job):
     )
     no_browser: bool = flag(False, "Only print the page's address.")
     port: int = flag(0, "The port on 127.0.0.1. Default: any free one.", between(0, 65535))
-    file_column: str | None = Tables.settings()["file_column"]
-    class_column: str | None = Tables.settings()["class_column"]
-    group_column: str | None = Tables.settings()["group_column"]
-    multi_label: bool = Tables.settings()["multi_label"]
+    file_column: str | None = flag_of(Tables, "file_column")
+    class_column: str | None = flag_of(Tables, "class_column")
+    group_column: str | None = flag_of(Tables, "group_column")
+    multi_label: bool = flag_of(Tables, "multi_label")
     network: Network = group(Network)
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding)

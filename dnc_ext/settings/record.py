@@ -39,6 +39,11 @@ def argument(help: str, default: Any = MISSING, **shown: Any) -> Any:
     return field(default=default, metadata={"help": help, "argument": True, "shown": shown})
 
 
+def flag_of(kind: type["Record"], name: str) -> Any:
+    """Declares one of a group's settings by itself."""
+    return kind.settings()[name]
+
+
 def group(kind: type["Record"], without: Collection[str] = (), **redeclared: Field[Any]) -> Any:
     """Declares a field that holds a group.
 

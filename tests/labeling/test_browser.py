@@ -167,7 +167,7 @@ def test_by_mouse(serve, visit, table):
     expect(tab.at("#empty")).to_have_text("No more labels look wrong.")
     tab.click("Duplicates")
     expect(tab.at("figure")).to_have_count(4)
-    assert sorted(tab.rows()) == [0, 1, COPY, NEAR_COPY]
+    assert tab.rows() == [0, COPY, 1, NEAR_COPY]
     tab.at('[title="Show dog"]').click()
     assert {kind_of(row) for row in tab.rows()} == {"dog"}
 

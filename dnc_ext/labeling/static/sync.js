@@ -64,7 +64,12 @@ const fetchView = coalesced(async () => {
   const shown = state.tiles.slice(0, pageSize()).map(({ row }) => row);
   const found = await ask("view", { view, of, shown, seen: earlier.flat(), count: pageSize() });
   if (wish !== wishes) return;
-  // Tiles never move under the user's hand. Only free places are filled.
+  // The search has ended. Its near copies belong beside their sets, so the view starts again.
+  if (state.searching && !found.searching && !state.done.size && !state.selected.size && !earlier.length) {
+    Object.assign(state, { tiles: [], cursor: 0, searching: null, loading: true });
+    return refresh();
+  }
+  // Otherwise tiles never move under the user's hand. Only free places are filled.
   const added = found.coming.splice(0, pageSize() - shown.length);
   const { session, coming, left, searching } = found;
   Object.assign(state, { session, coming, searching, left: left - added.length, loading: false });
