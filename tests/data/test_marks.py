@@ -117,6 +117,7 @@ def with_palette(path, mask):
 WRITERS = {
     "grey.png": save,
     "palette.png": with_palette,
+    "fiji.tif": with_palette,
     "three-greys.png": lambda path, mask: save(path, np.dstack([mask] * 3)),
     "napari.tif": lambda path, mask: tifffile.imwrite(path, mask.astype(np.int64)),
     "float.tif": lambda path, mask: tifffile.imwrite(path, mask.astype(np.float32)),

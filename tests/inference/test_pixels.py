@@ -172,9 +172,9 @@ def test_areas_in_degrees_follow_the_latitude(fitted, tmp_path):
 
 
 def test_water_is_blue_and_no_other_class_looks_like_it():
-    legend = Legend.of(["Cloud shadow", "open_water", "x", "SeaLake"], [3, 1, 2, 70_000])
+    legend = Legend.of(["not water", "open_water", "x", "SeaLake"], [3, 1, 2, 70_000])
     red, _, blue = legend.rgb.T.astype(int)
-    assert (blue - red).argmax() == 1
+    assert (blue > red + 50).tolist() == [False, True, False, True]
     assert len(set(legend.colors)) == 4
     assert legend.values == [0, 1, 2, 3]
 

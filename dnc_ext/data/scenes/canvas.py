@@ -14,6 +14,8 @@ from dnc_ext.models import InputSpec
 
 OVERVIEW_SIDE = 1024
 
+Part = tuple[np.ndarray, np.ndarray]  # samples (H, W, bands), and where any band has data
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -65,12 +67,12 @@ class Canvas(Source, ABC):
 
     @property
     @abstractmethod
-    def overview(self) -> tuple[np.ndarray, np.ndarray]:
+    def overview(self) -> Part:
         """The reduced copy (h, w, bands), and where it has data."""
 
     @abstractmethod
-    def at(self, rows: slice, columns: slice) -> tuple[np.ndarray, np.ndarray]:
-        """The samples (H, W, bands), and where any band has data."""
+    def at(self, rows: slice, columns: slice) -> Part:
+        """At its full resolution."""
 
     @abstractmethod
     def as_raster(self, samples: np.ndarray, request: Request) -> Raster:
@@ -109,9 +111,9 @@ class Canvas(Source, ABC):
 
 
 class Tiles(Source):
-    """Parts of a canvas, each as its samples and where those have data."""
+    """Parts of a canvas, as images."""
 
-    def __init__(self, canvas: Canvas, parts: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    def __init__(self, canvas: Canvas, parts: list[Part]) -> None:
         self._canvas, self._parts = canvas, parts
         self.names = [f"a tile of {canvas.names[0]}"] * len(parts)
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from dnc_ext.data.decode.band_options import Reading
 from dnc_ext.data.image_set import ImageSet
-from dnc_ext.data.scenes.canvas import Axis, Canvas, Tiles
+from dnc_ext.data.scenes.canvas import Axis, Canvas, Part, Tiles
 from dnc_ext.data.scenes.scene_set import SceneSet, with_all_bands
 from dnc_ext.errors import InputError
 
@@ -20,7 +20,7 @@ LEAST_DATA = 0.75  # of a tile's pixels
 
 
 class Cut(Tiles):
-    def __init__(self, canvas: Canvas, corners: list[tuple[int, int]], parts: list) -> None:
+    def __init__(self, canvas: Canvas, corners: list[tuple[int, int]], parts: list[Part]) -> None:
         super().__init__(canvas, parts)
         self.names = [f"{canvas.names[0]}#{top},{left}" for top, left in corners]
 

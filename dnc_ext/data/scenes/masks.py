@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import tifffile
 from PIL import Image
 
-from dnc_ext.data.decode.raster import Request
+from dnc_ext.data.decode.raster import Raster, Request
 from dnc_ext.data.listing.folder import image_names
 from dnc_ext.data.scenes.canvas import Canvas
 from dnc_ext.data.scenes.marks import CLASS_PIXELS, MAX_CLASSES, Marks, quota, require_count
@@ -184,6 +185,10 @@ def _strips(path: Path, canvas: Canvas) -> Iterator[tuple[int, np.ndarray]]:
 def _decoded(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """(H, W, bands), and where it is not transparent. A palette's indices are the values."""
     raster = decoded(path, Request(units="stored"))
+    if path.suffix.lower() in (".tif", ".tiff"):
+        with tifffile.TiffFile(path) as file:
+            if (page := file.pages.first).photometric == tifffile.PHOTOMETRIC.PALETTE:
+                raster = Raster(np.atleast_3d(page.asarray()), frames=len(file.series[0]))
     samples, alpha = raster.samples, raster.alpha
     if isinstance(samples, Image.Image):
         if samples.has_transparency_data:

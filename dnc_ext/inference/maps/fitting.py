@@ -69,7 +69,7 @@ def fit_pixels(
             other values are unlabeled.
         bands, rgb, range, frames: As for `load_images`. By default all bands count.
         tile: A window's side in the scene's pixels. By default 224.
-        size: What the model sees it as. By default twice that.
+        size: What the model sees it as. By default twice that, up to 448.
 
     Returns:
         A classifier for `map_pixels`, with its `classes` and its accuracy in `held_out`.
@@ -142,10 +142,10 @@ def windows_for(
     TILES.check("tile", tile)
     labeled = np.unique(marks.places[:, 0]).tolist()
     longest = max(max(scenes[index].height, scenes[index].width) for index in labeled)
-    usual = min(max(longest, LEAST_TILE), TILE)
+    usual = min(tile or max(longest, LEAST_TILE), TILE)
     own = models.input_spec_of(model, size or ZOOM * usual)
-    if not tile:  # a model may take one size only
-        tile = usual if size else max(own.size // ZOOM, min(usual, TILE // ZOOM))
+    is_fixed = not size and own.size < 0.9 * ZOOM * usual  # the model takes one size only
+    tile = tile or (own.size // ZOOM if is_fixed else usual)
     metres = scenes[labeled[0]].pixel_metres()
     spec = _with_bands(own, scenes, labeled[0])
     require_mappable(scenes, spec)

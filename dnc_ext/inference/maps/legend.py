@@ -10,7 +10,7 @@ from dnc_ext.errors import InputError, listed
 
 # What a reader of land-cover maps expects, by a word of the class's name. The first match holds.
 CUSTOMARY = {
-    "water|lake|sealake|river|sea|ocean|pond": "#2b7bba",
+    "water|lake|river|sea|ocean|pond": "#2b7bba",
     "forest|tree|woodland|wood": "#1e7a3c",
     "vegetation|grass|grassland|pasture|meadow": "#8cc665",
     "crop|cropland|field|farmland|agriculture": "#e8c95a",
@@ -45,10 +45,9 @@ class Legend:
                 f"--colors names {listed(unknown)}, but the classes are {listed(classes, 20)}"
             )
         for name in classes:
-            words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)).lower()
-            fitting = (c for key, c in CUSTOMARY.items() if re.search(rf"\b({key})s?\b", words))
-            if (color := next(fitting, None)) and color not in chosen.values():
-                chosen.setdefault(name, color)
+            unused = (color for color in _customary(name) if color not in chosen.values())
+            if name not in chosen and (color := next(unused, None)):
+                chosen[name] = color
         free = iter(_unlike(list(chosen.values()), len(classes)))
         return cls(classes, values, [chosen.get(name) or next(free) for name in classes])
 
@@ -60,6 +59,15 @@ class Legend:
     def rgb(self) -> np.ndarray:
         """(classes, 3) uint8"""
         return _as_rgb(self.colors)
+
+
+def _customary(name: str) -> list[str]:
+    """Its colour, and a paler one for when a river has taken the lake's."""
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)).lower()
+    found = [color for key, color in CUSTOMARY.items() if re.search(rf"\b({key})s?\b", words)]
+    if not found or re.search(r"\b(no|non|not|shadow)\b", words):
+        return []
+    return [found[0], f"#{(128 + _as_rgb(found)[0] // 2).tobytes().hex()}"]
 
 
 def _as_hex(color: str) -> str:

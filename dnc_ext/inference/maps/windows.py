@@ -13,7 +13,7 @@ from dnc_ext.data.scenes.canvas import Axis, Canvas
 from dnc_ext.errors import InputError
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.feature_rows import require_finite
-from dnc_ext.models import InputSpec
+from dnc_ext.models import InputSpec, input_spec_of
 from dnc_ext.models.calling import dtype_of
 from dnc_ext.models.maps import require_maps
 
@@ -53,11 +53,10 @@ class WindowEncoder:
         metres: Metres | None,
         precision: str = "float32",
     ) -> None:
-        self.encoder = Encoder(model, None, precision, read_out=False)
-        takes_all = self.encoder.spec.channels == spec.channels
+        self.encoder = Encoder(model, spec, precision, read_out=False)
+        takes_all = input_spec_of(model).channels == spec.channels
         self._shown = slice(None) if takes_all else list(spec.visible or ())
-        self.encoder.spec = self.spec = spec
-        self.tile, self.positions, self.metres = tile, positions, metres
+        self.spec, self.tile, self.positions, self.metres = spec, tile, positions, metres
         self.room, self._kept = KEPT_BYTES, dict[bytes, list[Tensor]]()
 
     def axes(self, canvas: Canvas) -> tuple[Axis, Axis]:
@@ -71,15 +70,9 @@ class WindowEncoder:
                     f"labeled {self.metres[0]:.3g} m; label a scene of its own resolution"
                 )
             scales[np.abs(scales - 1) < SAME_GROUND] = 1
-        across, down = (
-            Axis.spread(length, side, int(OVERLAP * side))
-            for length, side in zip(
-                (canvas.width, canvas.height),
-                np.ceil(self.tile * scales).astype(int).tolist(),
-                strict=True,
-            )
-        )
-        return down, across
+        width, height = np.rint(self.tile * scales).astype(int).tolist()
+        down = Axis.spread(canvas.height, height, round(OVERLAP * height))
+        return down, Axis.spread(canvas.width, width, round(OVERLAP * width))
 
     def read(self, canvas: Canvas, spec: InputSpec, rows: slice, columns: slice) -> Window | None:
         """None if it has no data. `spec` is how this canvas is read. Call it inside the encoder's
@@ -107,5 +100,5 @@ class WindowEncoder:
 
         if not self.positions:
             return [kept(require_maps(backbone.maps(x)))]
-        read = lambda seen: kept(backbone.as_map(seen))  # noqa: E731
-        return backbone.watch(encoder.network, x, self.positions, read)[1]
+        _, maps = backbone.watch(encoder.network, x, self.positions, backbone.as_map)
+        return [*map(kept, maps)]
