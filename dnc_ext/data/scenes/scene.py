@@ -21,7 +21,8 @@ from dnc_ext.errors import InputError, first_line
 from dnc_ext.files import StrPath
 
 WINDOW_BYTES, WINDOW_SIDE, WINDOW_TILES = 2**26, 2048, 2**14
-CACHE_BYTES = 2**28  # GDAL would take a twentieth of the machine's memory
+# GDAL would take a twentieth of the machine's memory. It needs the rows that windows still share.
+CACHED_ROWS, CACHE_BYTES = 512, (2**25, 2**30)
 RGB = "red", "green", "blue"
 LOSSY = "JPEG", "WEBP", "JP2", "JXL"  # in the name of a driver or a compression
 
@@ -31,8 +32,6 @@ class Scene(Canvas):
         super().__init__(path)
         self.dataset = dataset
         self.height, self.width = dataset.shape
-        if not dataset.count or any("complex" in dtype for dtype in dataset.dtypes):
-            raise InputError(f"the scene {path} has no bands of real numbers")
         self._flags = {flag.name for flag in dataset.mask_flag_enums[0]}
         self._inverted = "MINISWHITE" in dataset.tags(ns="IMAGE_STRUCTURE")
         self._palette, self._alpha = None, False
@@ -147,11 +146,16 @@ def open_scene(scene: StrPath | Scene) -> Iterator[Scene]:
     rasterio, path = from_extra("rasterio", "geo", "a map"), Path(scene).expanduser()
     if not path.is_file():
         raise InputError(f"there is no image file at {path}")
-    with warnings.catch_warnings(), rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         try:
             with rasterio.open(path.absolute()) as dataset:
-                yield Scene(path, dataset)
+                if not dataset.count or any("complex" in dtype for dtype in dataset.dtypes):
+                    raise InputError(f"the scene {path} has no bands of real numbers")
+                depth = dataset.count * np.dtype(dataset.dtypes[0]).itemsize
+                room = int(np.clip(CACHED_ROWS * dataset.width * depth, *CACHE_BYTES))
+                with rasterio.Env(GDAL_CACHEMAX=room):
+                    yield Scene(path, dataset)
         except rasterio.errors.RasterioIOError as error:
             cause = first_line(error.__cause__ or error)
             raise InputError(f"cannot read the scene {path}: {cause}") from error

@@ -25,7 +25,7 @@ from dnc_ext.inference.maps.windows import WindowEncoder
 from dnc_ext.models import InputSpec
 from dnc_ext.progress import Progress, progress_bar
 
-MAX_PIXELS = 10**9  # of a map, which is held in memory at three bytes each
+MAX_PIXELS = 10**9  # of a map, which is held in memory at two bytes each
 
 
 def map_pixels(
@@ -136,7 +136,7 @@ def _cover(
     """
     (down, across), layer = classifier.windows.axes(canvas), classifier.layer
     shape, classes = (canvas.height, canvas.width), len(layer.classes)
-    labels, confidences = np.full(shape, -1, np.int8), np.zeros(shape, np.float16)
+    labels, percents = np.full(shape, -1, np.int8), np.zeros(shape, np.uint8)
     above, fades = torch.zeros(classes, 0, canvas.width), [*_fades(across, canvas.width)]
     for row, (rows, fade_down) in enumerate(_fades(down, canvas.height)):
         height = rows.stop - rows.start
@@ -158,10 +158,10 @@ def _cover(
                 chances, best = (scores + layer.bias[:, None, None]).softmax(0).max(0)
                 known = window.known[:height, :width]
                 labels[rows, columns] = best.where(known, -1).numpy()
-                confidences[rows, columns] = (chances * known).half().numpy()
+                percents[rows, columns] = (100 * chances * known).round().byte().numpy()
             advance()
         above = below
-    return Cover(classifier.legend, labels, confidences, *(Axis.of(side, 1, 1) for side in shape))
+    return Cover(classifier.legend, labels, percents, *(Axis.of(side, 1, 1) for side in shape))
 
 
 def _fades(axis: Axis, length: int) -> Iterator[tuple[slice, Tensor]]:

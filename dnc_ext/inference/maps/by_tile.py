@@ -132,7 +132,7 @@ def map_scene(
             fate = "they get no class" if reject else "doubt their classes; --reject gives none"
             warn(f"{share:.0%} of the scene's tiles resemble no labeled image, so {fate}")
         labels[strange & reject] = -1
-        cover = Cover(Legend.of(classifier.classes), labels, confidences, down, across)
+        cover = Cover(Legend.of(classifier.classes), labels, 100 * confidences, down, across)
         if out is not None:
             write_atomically(Path(out).expanduser(), cover.as_file(scene))
     return cover

@@ -29,13 +29,18 @@ class Cover:
 
     legend: Legend
     labels: np.ndarray  # (rows, columns) positions in `classes`; -1 for no data, or no class
-    confidences: np.ndarray  # (rows, columns): the estimated chance that the class is right
+    percents: np.ndarray  # (rows, columns): the `confidences`, which for pixels take a byte each
     down: Axis
     across: Axis
 
     @property
     def classes(self) -> list[str]:
         return self.legend.classes
+
+    @property
+    def confidences(self) -> np.ndarray:
+        """(rows, columns): the estimated chance that the class is right."""
+        return self.percents / np.float32(100)
 
     def shares(self) -> dict[str, float]:
         """Each class's share of the cells that have a class."""
@@ -74,7 +79,7 @@ class Cover:
     def _bands(self, cells: tuple[np.ndarray, ...] | slice) -> np.ndarray:
         """(2, H, W): the values and the percents."""
         labels, values = self.labels[cells], self._values
-        percents = (100 * self.confidences[cells].astype(np.float32)).round().astype(values.dtype)
+        percents = self.percents[cells].round().astype(values.dtype)
         return np.stack([values[labels], np.where(labels < 0, values[-1], percents)])
 
     def _tiff(self) -> bytes:

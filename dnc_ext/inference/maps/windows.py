@@ -19,7 +19,7 @@ from dnc_ext.models.maps import require_maps
 
 OVERLAP = 1 / 7  # of a window's side
 SAME_GROUND, MOST_RESAMPLING = 0.1, 8  # pixels that differ by less in size are taken as they are
-KEPT_BYTES = 2**28  # of maps, so that the windows which the fit saw do not run again
+KEPT_BYTES = 2**27  # of maps, so that the windows which the fit saw do not run again
 
 Metres = tuple[float, float]  # a pixel's width and height on the ground
 
