@@ -291,7 +291,9 @@ class Map(Job):
     )
     network: Network = group(
         Network,
-        size=flag(None, "Input size. Default: 2 × --tile, up to 448; by tiles, the model's.", SIZES),
+        size=flag(
+            None, "Input size. Default: 2 × --tile, up to 448; by tiles, the model's.", SIZES
+        ),
     )
     reading: Reading = group(Reading)
     encoding: Encoding = group(Encoding, without=["no_cache", "skip_bad"])
