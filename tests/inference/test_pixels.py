@@ -16,10 +16,13 @@ from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.inference.maps import by_pixel, features, learning
 from dnc_ext.inference.maps.legend import Legend
 from dnc_ext.inference.maps.windows import Window
-from tests.scenes import CLASSES, COLUMNS, POINTS, ROWS, TRUTH, geojson, geotiff, values
+from tests.scenes import CLASSES, COLUMNS, POINTS, ROAD, ROWS, TRUTH, geojson, geotiff, values
 
 rasterio, _ = map(pytest.importorskip, ("rasterio", "pyogrio"))
 pytestmark = pytest.mark.filterwarnings("error::dnc_ext.errors.DncWarning")
+
+# No label says what lies next to the road, so that one pixel may go either way.
+BESIDE_ROAD = ndimage.binary_dilation(ROAD, np.ones((3, 3))) & ~ROAD
 
 
 def tiny(name="test_resnet"):
@@ -30,7 +33,7 @@ def tiny(name="test_resnet"):
 def fit(folder, pixels, model=None, points=POINTS, profile=None, **options):
     scene = geotiff(folder / "scene.tif", pixels, **profile or {})
     labels = geojson(folder / "points.geojson", points)
-    return fit_pixels(model or tiny(), scene, labels, **{"tile": 32} | options), scene
+    return fit_pixels(model or tiny(), scene, labels, tile=32, **options), scene
 
 
 @pytest.fixture(scope="module")
@@ -38,18 +41,11 @@ def fitted(tmp_path_factory):
     return fit(tmp_path_factory.mktemp("fitted"), values())
 
 
-def least_iou(labels, truth=TRUTH):
-    return min(
-        ((labels == k) & (truth == k)).sum() / ((labels == k) | (truth == k)).sum()
-        for k in range(3)
-    )
-
-
 def test_edges_follow_the_image_and_an_invisible_band_counts(fitted, tmp_path):
     classifier, scene = fitted
     cover = map_pixels(classifier, scene, tmp_path / "cover.tif", colors={"road": "orange"})
     assert cover.classes == CLASSES
-    assert least_iou(cover.labels) > 0.9
+    assert np.array_equal(cover.labels[~BESIDE_ROAD], TRUTH[~BESIDE_ROAD])
     assert classifier.held_out.balanced_accuracy.value == 100
     with rasterio.open(tmp_path / "cover.tif") as file, rasterio.open(scene) as source:
         assert (file.crs, file.transform) == (source.crs, source.transform)
@@ -64,7 +60,7 @@ def test_a_transformer_maps_a_deep_scene_with_gaps(tmp_path):
         classifier, scene = fit(tmp_path, pixels, tiny("test_vit"), rgb="3,2,1")
     labels = map_pixels(classifier, scene).labels
     assert np.array_equal(labels < 0, gaps)
-    assert least_iou(labels[~gaps], TRUTH[~gaps]) > 0.85
+    assert np.mean((labels == TRUTH)[~(gaps | BESIDE_ROAD)]) > 0.99
 
 
 @pytest.mark.parametrize("labeled", [False, True])
