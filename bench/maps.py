@@ -105,10 +105,7 @@ def write_scene(side):
     fields, levels = rng.integers(4, size=(side // 100,) * 2), rng.integers(20, 200, (4, 4))
     place = {"crs": "EPSG:32632", "transform": rasterio.Affine(1, 0, 5e5, 0, -1, 5e6)}
     layout = {"count": 4, "dtype": "uint8", "nodata": 0, "photometric": "minisblack", "tiled": True}
-    with (
-        rasterio.Env(GDAL_CACHEMAX=2**25),  # a child's peak memory starts at its parent's
-        rasterio.open("scene.tif", "w", "GTiff", side, side, **place, **layout) as file,
-    ):
+    with rasterio.open("scene.tif", "w", "GTiff", side, side, **place, **layout) as file:
         for top, row in zip(range(0, side, 100), fields, strict=True):
             strip = levels[row.repeat(100)].T[:, None] + rng.integers(40, size=(4, 100, side))
             strip[:, np.add.outer(np.arange(top, top + 100), np.arange(side)) < side // 4] = 0
@@ -131,8 +128,9 @@ def large(model, sides, flags):
     import rasterio
 
     print("| Scene | Processor seconds | Peak memory, GB | Right, % |\n|---|---|---|---|")
-    for side in sides:
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    # A child's peak memory starts at its parent's, so the largest is last, and GDAL keeps little.
+    for side in sorted(sides):
+        with rasterio.Env(GDAL_CACHEMAX=2**25), tempfile.TemporaryDirectory() as new, chdir(new):
             fields = write_scene(side)
             call = f"-m dnc_ext map scene.tif --labels points.geojson --out cover.tif {flags}"
             arguments = [sys.executable, *call.split(), "--model", model, "--device", "cpu"]

@@ -38,7 +38,7 @@ def fit(folder, pixels, model=None, points=POINTS, profile=None, **options):
 
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
-    return fit(tmp_path_factory.mktemp("fitted"), values())
+    return fit(tmp_path_factory.mktemp("fitted"), values(), size=256)
 
 
 def test_edges_follow_the_image_and_an_invisible_band_counts(fitted, tmp_path):

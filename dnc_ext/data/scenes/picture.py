@@ -44,7 +44,7 @@ class Picture(Canvas):
                     alpha = np.asarray(samples.convert("RGBA").getchannel("A"))
                 samples = on_white(samples)
             samples = np.asarray(samples)
-        known = is_known(samples, raster.nodata).any(2)
+        known = np.asarray(is_known(samples, raster.nodata).any(2))
         if alpha is not None:
             known &= alpha > 0
         self._samples, self._known = (upright(a, raster.orientation) for a in (samples, known))

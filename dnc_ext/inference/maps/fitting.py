@@ -227,7 +227,7 @@ def taught(
         outside += len(np.setdiff1d(marks.units, kept.units))
     if outside:
         warn(f"left out {counted(outside, 'label')} outside the scene, or on its no-data")
-    layer, held_out = learn(rows[has_data], kept, unlabeled)
+    layer, held_out = learn(rows[torch.from_numpy(has_data)], kept, unlabeled)
     images = ImageSet(scenes, reading=scenes.reading)
     reference = replace(Reference.of(images, windows.spec), tile=(windows.tile,) * 2)
     parts = windows, features, layer, legend, reference, scenes.blank_edges
@@ -255,8 +255,8 @@ def _with_bands(own: InputSpec, scenes: SceneSet, labeled: int) -> InputSpec:
         reading = with_all_bands(reading, scenes[labeled], adapted_on)
     spec = ImageSet(scenes, reading=reading).input_spec(own, widen=True)
     # The model's bands keep the range that it was adapted on.
-    same = spec.visible and own.range and spec.rgb().bands == own.bands and not reading.range
-    if same and spec.range:
+    same = spec.rgb().bands == own.bands and not reading.range
+    if same and spec.visible and spec.range and own.range:
         ranges = dict(enumerate(spec.range)) | dict(zip(spec.visible, own.range, strict=True))
         spec = replace(spec, range=tuple(ranges.values()))
     scenes.reading = replace(Reading.of(spec), rgb=reading.rgb)

@@ -1,6 +1,6 @@
 """The linear layer of a map: fitted to the labeled pixels, and adapted to unlabeled ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -66,13 +66,12 @@ def learn(features: Tensor, marks: Marks, unlabeled: Tensor) -> tuple[LinearLaye
     factor = SHARPNESSES[costs.argmin()] / USUAL_SHARPNESS
     layer = LinearLayer(marks.classes, factor * weights[-1], factor * biases[-1])
 
-    found = (each[tested].numpy() for each in (truth, logits.argmax(1), units))
-    answers = Answers(*found, worth=CROSS_VALIDATED)
+    right, guesses, own = (each[tested].numpy() for each in (truth, logits.argmax(1), units))
+    answers = Answers(right, guesses, own, CROSS_VALIDATED)
     rates = class_rates(marks.classes, counts.tolist(), answers)
     balanced = overall_rates(classes, answers)[1] if tested.any() else None
     in_units = [
-        ClassRates(**vars(each) | {"tested": len(units[tested & (truth == k)].unique())})
-        for k, each in enumerate(rates)
+        replace(each, tested=len(np.unique(own[right == k]))) for k, each in enumerate(rates)
     ]
     return layer, HeldOut(marks.unit, balanced, in_units)
 
