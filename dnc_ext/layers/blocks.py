@@ -77,10 +77,10 @@ class TransformerBlock(Block):
     def _run(self, packing: Packing, x: Tensor) -> Tensor:
         seen = after_pre_hooks(self.links[0].norm, x)
         to_qkv, projection, mlp = (link.chain(packing, len(x)) for link in self.links)
-        qkv, twin = token_chain(seen, to_qkv)
+        qkv, alias = token_chain(seen, to_qkv)
         mixed = attention(qkv.unflatten(2, (3, self.heads, -1)), self.scale, packing.product())
         del qkv  # before the next maps take memory
-        middle, _ = token_chain(mixed, projection, twin if seen is x else x)
+        middle, _ = token_chain(mixed, projection, alias if seen is x else x)
         return token_chain(middle, mlp, middle)[0]
 
 

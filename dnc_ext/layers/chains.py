@@ -104,11 +104,11 @@ class Chains:
             self.graph.erase_node(node)
 
     def _fork(self, output: fx.Node) -> None:
-        """Gives the second of two readers the output's twin, if neither writes to it."""
+        """Gives the second of two readers the output's alias, if neither writes to it."""
         if len(output.users) == 2 and all(map(self._only_reads, output.users)):
             with self.graph.inserting_after(output):
-                twin = self.graph.call_function(operator.getitem, (output.args[0], 1))
-            max(output.users).replace_input_with(output, twin)
+                alias = self.graph.call_function(operator.getitem, (output.args[0], 1))
+            max(output.users).replace_input_with(output, alias)
 
     def _next(self, chain: list[fx.Node]) -> fx.Node | None:
         """The only reader of the chain's end, if the whole chain can wait until it runs."""

@@ -1,4 +1,4 @@
-"""What the fast path's graph calls. Each step gives a twin of its output: see `frozen_norm`."""
+"""What the fast path's graph calls. Each step gives an alias of its output: see `frozen_norm`."""
 
 import math
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ from dnc_ext.ops.stem import can_pool_stem, pooled_stem
 SAMPLING, LEAST_SAMPLE = 4, 4  # an estimate takes one image in so many, if that leaves enough
 POINTWISE = (1, 1), (1, 1), (0, 0), (1, 1)  # a kernel's size, stride, padding and dilation
 
-Twins = tuple[Tensor, Tensor]
+Aliased = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -77,11 +77,13 @@ class Packing:
 
 def run_norm(
     module: Any, x: Tensor, residual: Tensor | None, relu: bool, pool: Window | None
-) -> Twins:
+) -> Aliased:
     return frozen_norm(x, _norm_of(module), residual, relu=relu, pool=pool)
 
 
-def run_stem(packing: Packing, conv: Any, norm: Any, x: Tensor, relu: bool, pool: Window) -> Twins:
+def run_stem(
+    packing: Packing, conv: Any, norm: Any, x: Tensor, relu: bool, pool: Window
+) -> Aliased:
     x = after_pre_hooks(conv, x)
     if not can_pool_stem(x, conv.weight, norm.weight, conv.padding, pool):
         return run_norm(norm, conv.forward(x), None, relu, pool)
@@ -93,11 +95,11 @@ def run_stem(packing: Packing, conv: Any, norm: Any, x: Tensor, relu: bool, pool
 
 def run_packed(
     packing: Packing, module: Any, norm: Any, x: Tensor, residual: Any, activation: str | None
-) -> Twins:
+) -> Aliased:
     """activation(norm(module(x)) + residual), for a module that `is_packable`."""
     x = after_pre_hooks(module, x)
-    if (twins := _packed(packing, module, x, norm, residual, activation)) is not None:
-        return twins
+    if (both := _packed(packing, module, x, norm, residual, activation)) is not None:
+        return both
     y = module.forward(x)
     if norm is not None:
         return run_norm(norm, y, residual, activation == "relu", None)
@@ -107,13 +109,13 @@ def run_packed(
 
 def run_alone(packing: Packing, module: Any, x: Tensor) -> Tensor:
     """module.forward(x), for one that `is_packable`."""
-    twins = _packed(packing, module, x, None, None, None)
-    return module.forward(x) if twins is None else twins[0]
+    both = _packed(packing, module, x, None, None, None)
+    return module.forward(x) if both is None else both[0]
 
 
 def _packed(
     packing: Packing, module: Any, x: Tensor, norm: Any, residual: Any, activation: str | None
-) -> Twins | None:
+) -> Aliased | None:
     """None where torch or another kernel must do it, if only to raise its own error."""
     linear, divided = type(module) in (nn.Linear, AtomLinear), type(module) is AtomConv2d
     weight = module.coefficients if divided else packing.weight(module)
@@ -142,13 +144,13 @@ def _packed(
     # Winograd's transforms would magnify the rounding to 8 bits.
     form = Form(shape, kernel, packing.product(module if kernel == DIRECT else None))
     layer = Layer(form, packing.cache(module), activation, sample, packing.coarse)
-    y, twin = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
+    y, alias = packed_conv(maps, weight, atoms, bias, norm, residual, layer)
     packing.ran[module] = kernel
     if divided:
         module.note_plan(Plan(kernel, kernel), y.requires_grad)
     if linear:
-        y = twin = y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-    return y, twin
+        y = alias = y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return y, alias
 
 
 def _shape_of(conv: Any, x: Tensor, channels: int, precision: str) -> ConvShape:

@@ -59,12 +59,12 @@ def frozen_norm(
         if pool and pool.fits(*x.shape[2:]) and residual is None and not x.requires_grad:
             # Each channel's map is monotonic, so pooling can come first, with no backward pass.
             x, pool = _signed_pool(x, norm.weight.detach(), pool), None
-        y, twin = _FrozenNorm.apply(x, residual, *norm, relu)
+        y, alias = _FrozenNorm.apply(x, residual, *norm, relu)
     else:
-        y = twin = frozen_norm_reference(x, norm, residual, relu)
+        y = alias = frozen_norm_reference(x, norm, residual, relu)
     if pool:
-        y = twin = F.max_pool2d(y, *pool)
-    return y, twin
+        y = alias = F.max_pool2d(y, *pool)
+    return y, alias
 
 
 def frozen_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:

@@ -38,8 +38,8 @@ def pooled_stem_reference(x, kernel, weight, stride, padding, window):
 
 
 def check(x, norm, residual, **options):
-    """Values and gradients against float64, with a different gradient for each twin."""
-    y, twin = frozen_norm(x, norm, residual, **options)
+    """Values and gradients against float64, with a different gradient for each alias."""
+    y, alias = frozen_norm(x, norm, residual, **options)
     wide = widened(x), Norm(*map(widened, norm)), widened(residual)
     expected = pooled_norm_reference(*wide, **options)
     grads = [torch.randn(y.shape).to(y) for _ in range(2)]
@@ -47,10 +47,10 @@ def check(x, norm, residual, **options):
     def leaves(x, norm, residual):
         return [t for t in (x, *norm[:2], residual) if t is not None and t.requires_grad]
 
-    found = torch.autograd.grad((y, twin), leaves(x, norm, residual), grads)
+    found = torch.autograd.grad((y, alias), leaves(x, norm, residual), grads)
     wanted = torch.autograd.grad(expected, leaves(*wide), sum(map(widened, grads)))
     assert y.dtype == x.dtype
-    for ours, exact in zip((y, twin, *found), (expected, expected, *wanted), strict=True):
+    for ours, exact in zip((y, alias, *found), (expected, expected, *wanted), strict=True):
         tolerance = TOLERANCE[x.dtype] * exact.abs().max().item()
         torch.testing.assert_close(widened(ours), exact, atol=tolerance, rtol=0)
 

@@ -62,7 +62,7 @@ def check(precision, batch, c, n, size, options=PLAIN, m=None, ending="norm+resi
         leaf.requires_grad_()
     norm = Norm(scale, shift, mean, variance, 1e-3) if "norm" in ending else None
     inputs = x, weight, atoms, bias, norm, leaves.get("residual"), layer
-    y, twin = packed_conv(*inputs)
+    y, alias = packed_conv(*inputs)
     with torch.no_grad():
         assert packed_conv(*inputs)[0].equal(y)
 
@@ -80,7 +80,7 @@ def check(precision, batch, c, n, size, options=PLAIN, m=None, ending="norm+resi
         expected = F.gelu(expected) if activation == "gelu" else expected * (y > 0)
 
     grads = torch.randn(2, *shape)
-    found = torch.autograd.grad((y, twin), leaves.values(), tuple(grads))
+    found = torch.autograd.grad((y, alias), leaves.values(), tuple(grads))
     wanted = torch.autograd.grad(expected, leaves.values(), grads.double().sum(0))
     for name, ours, theirs in zip(leaves, found, wanted, strict=True):
         traced = layer.form.narrow and (name == "scale" or activation == "gelu")

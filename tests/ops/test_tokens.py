@@ -59,14 +59,14 @@ def check_chain(precision, tokens, channels, normed=True, residual=None, activat
     x = (torch.randn(tokens, channels[0]) + 1).requires_grad_()
     other = torch.randn(tokens, channels[-1], requires_grad=True)
     added = {"x": x, "other": other, None: None}[residual]
-    y, twin = token_chain(x, chain, added)
+    y, alias = token_chain(x, chain, added)
     with torch.no_grad():
         assert token_chain(x, chain, added)[0].equal(y)
     expected = reference(x, chain) + (0 if added is None else added)
     assert_near(y, expected, TOLERANCE[precision])
     leaves = [x, *leaves_of(chain), *[other] * (residual == "other")]
     grads = torch.randn_like(y), torch.randn_like(x)
-    found = torch.autograd.grad((y, twin), leaves, grads)
+    found = torch.autograd.grad((y, alias), leaves, grads)
     wanted = torch.autograd.grad((expected, x.double()), leaves, [g.double() for g in grads])
     traced = precision != "float32" and chain.second is not None
     for ours, theirs in zip(found, wanted, strict=True):

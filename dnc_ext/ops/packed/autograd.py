@@ -37,11 +37,11 @@ def packed_conv(
     residual: Tensor | None,
     layer: Layer,
 ) -> tuple[Tensor, Tensor]:
-    """activation(norm(conv(x)) + residual), with a twin as `frozen_norm` gives. All is float32."""
+    """activation(norm(conv(x)) + residual), and an alias as `frozen_norm` gives, in float32."""
     inputs = x, weight, atoms, bias, *(norm or (None, None, None, None, 0.0)), residual
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in inputs):
-        twins: tuple[Tensor, Tensor] = _PackedConv.apply(layer, *inputs)
-        return twins
+        both: tuple[Tensor, Tensor] = _PackedConv.apply(layer, *inputs)
+        return both
     y, _ = _forward(layer, layer.cache.key(weight, atoms), False, *inputs)
     return y, y
 

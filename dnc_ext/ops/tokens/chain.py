@@ -43,9 +43,9 @@ class Chain(NamedTuple):
 
 
 def token_chain(x: Tensor, chain: Chain, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """chain(x) + residual, for tokens (…, c), and a twin of x.
+    """chain(x) + residual, for tokens (…, c), and an alias of x.
 
-    Give the twin to whatever else reads x: the backward pass then adds the two gradients as it
+    Give the alias to whatever else reads x: the backward pass then adds the two gradients as it
     writes one.
     """
     norm, second = chain.norm or (None, None), chain.second or _NO_LAYER
@@ -53,8 +53,8 @@ def token_chain(x: Tensor, chain: Chain, residual: Tensor | None = None) -> tupl
     tensors = x, residual, *weights
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         skips = residual is x
-        y, twin = _Chain.apply(chain, skips, x.contiguous(), None if skips else residual, *weights)
-        return y, twin
+        y, alias = _Chain.apply(chain, skips, x.contiguous(), None if skips else residual, *weights)
+        return y, alias
     return _forward(chain, x.contiguous(), residual, None), x
 
 
