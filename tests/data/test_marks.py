@@ -91,6 +91,18 @@ def test_shapes_on_a_plain_image_are_in_pixels(tmp_path, down):
             read_shapes([geojson(path)], scenes, None)
 
 
+def test_in_a_folder_shapes_label_only_the_images_that_have_a_place(tmp_path):
+    save((folder := tmp_path / "scenes") / "a.png", values(3))
+    tifffile.imwrite(folder / "b.tif", values(3))
+    path = geojson(tmp_path / "a.geojson", place=lambda pixels: np.array(pixels) + 0.5)
+    with SceneSet(folder, Reading()) as scenes, pytest.raises(InputError, match="any of them"):
+        read_shapes([path], scenes, None)
+    geotiff(folder / "c.tif", values(3))
+    with SceneSet(folder, Reading()) as scenes:  # as pixels, these degrees lie inside the others
+        marks = read_shapes([geojson(path)], scenes, None)
+    assert marks.places[:, 0].tolist() == [2] * 10
+
+
 def test_mistakes_in_shapes_are_named(scene, tmp_path):
     def refusal(points=POINTS, column=None, **options):
         with pytest.raises(InputError) as error:

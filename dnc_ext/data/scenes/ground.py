@@ -55,6 +55,12 @@ def pixel_metres(dataset: Any, row: float | None = None) -> np.ndarray | None:
     return sides if np.isfinite(sides).all() and sides.all() else None
 
 
+def mapping_of(dataset: Any) -> Any:
+    """Its transform, control points or RPCs. None if it has no place."""
+    place = placement(dataset)
+    return place.get("transform") or place.get("gcps") or place["rpcs"] or None
+
+
 def crs_of(dataset: Any) -> Any:
     """That of its transform, control points or RPCs. None if it has none."""
     place = placement(dataset)
@@ -74,10 +80,9 @@ def to_pixels(dataset: Any, crs: str | None, points: np.ndarray) -> np.ndarray |
     from rasterio import transform
     from rasterio.crs import CRS
 
-    place, own = placement(dataset), crs_of(dataset)
-    if not (mapping := place.get("transform") or place.get("gcps") or place["rpcs"]):
+    if (mapping := mapping_of(dataset)) is None:
         return None
-    if crs and own:
+    if crs and (own := crs_of(dataset)):
         # GeoJSON is in degrees by its standard, so one in metres has none that could be.
         possible = (np.abs(points[:, 1]) <= 90) | (not CRS.from_user_input(crs).is_geographic)
         given, points = points[possible], np.full(points.shape, np.nan)

@@ -11,7 +11,7 @@ import numpy as np
 from dnc_ext.data.decode.raster import from_extra
 from dnc_ext.data.labels.class_names import WHOLE_FLOAT, merged, no_classes
 from dnc_ext.data.scenes.canvas import Canvas
-from dnc_ext.data.scenes.ground import crs_name, crs_of, to_pixels
+from dnc_ext.data.scenes.ground import crs_name, crs_of, mapping_of, to_pixels
 from dnc_ext.data.scenes.marks import Marks, quota, require_count
 from dnc_ext.data.scenes.scene import Scene
 from dnc_ext.data.scenes.scene_set import SceneSet
@@ -44,7 +44,7 @@ def read_shapes(paths: Sequence[Path], scenes: SceneSet, class_column: str | Non
     most = np.maximum(1, quota(len(classes)) // np.bincount(labels[labels >= 0]))
 
     rng, found = np.random.default_rng(0), []
-    for image in range(len(scenes)):
+    for image in _labeled_images(scenes, where):
         shapes = np.concatenate([_on_canvas(layer, scenes[image]) for layer in layers])
         for unit in np.flatnonzero((labels >= 0) & shapes.astype(bool)):
             pixels = _pixels_in(shapes[unit], scenes[image], int(most[labels[unit]]), rng)
@@ -108,6 +108,23 @@ def _as_name(cell: Any) -> str:
 
 def _number(name: str) -> float:
     return int(name) if name.isdecimal() else math.inf
+
+
+def _labeled_images(scenes: SceneSet, where: str) -> list[int]:
+    """Shapes in pixels do not say which image they were drawn on, so in a folder of several only
+    those with a place on the ground have labels."""
+    if len(scenes) == 1:
+        return [0]
+    if not (placed := [image for image in range(len(scenes)) if _is_placed(scenes[image])]):
+        raise InputError(
+            f"the images in {scenes.root} are not georeferenced, so {where} could be of any of "
+            "them; map its own with --save and the folder with --classifier, or give masks"
+        )
+    return placed
+
+
+def _is_placed(canvas: Canvas) -> bool:
+    return isinstance(canvas, Scene) and mapping_of(canvas.dataset) is not None
 
 
 def _on_canvas(layer: Layer, canvas: Canvas) -> np.ndarray:
