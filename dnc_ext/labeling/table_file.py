@@ -13,7 +13,7 @@ from dnc_ext.data.labels.class_names import composed, no_classes
 from dnc_ext.data.labels.finder import Finder
 from dnc_ext.data.labels.label_lists import NO_LABELS, label_lists
 from dnc_ext.data.labels.table import classes_in, groups_in
-from dnc_ext.data.labels.table_rows import Given, Table, read_table, stripped
+from dnc_ext.data.labels.table_rows import Given, Table, is_taken, read_table, stripped
 from dnc_ext.data.listing.folder import FolderSource
 from dnc_ext.errors import InputError, failing_as
 from dnc_ext.files import writing_atomically
@@ -140,6 +140,11 @@ class TableFile:
                 text.reshape([*text.titles, self._given["class"] or "class"], lambda c: [*c, ""])
             return
         new = [name for name in used if name not in flags]
+        if taken := next((name for name in new if is_taken(name, text.titles, self._given)), None):
+            raise InputError(
+                f"{self.path} has a column for each class, and one titled '{taken}' would be read "
+                "as something else; give the class another name"
+            )
         if len(gone) == len(new) == 1:  # a class is renamed
             flags[new[0]] = column = flags.pop(gone[0])
             text.reshape([*text.titles[:column], to_cell(new[0]), *text.titles[column + 1 :]], list)

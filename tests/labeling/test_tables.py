@@ -116,6 +116,19 @@ def test_each_layout_of_several_labels_stays(pile, table):
     assert flags[4] == "03.png,,d,,,"
 
 
+@pytest.mark.parametrize("name", ["target", "File"])
+def test_a_class_does_not_title_a_column_that_would_be_misread(pile, table, name):
+    table.write_text(FLAGS)
+    ledger = ledger_for(pile, table, multi_label=True)
+    with pytest.raises(InputError, match="another name"):
+        give(ledger, 5, name, added=name)
+    with pytest.raises(InputError, match="another name"):
+        ledger.rename("owl", name)
+    assert table.read_text() == FLAGS
+    give(ledger, 5, "path", added="path")  # beside "file", that is no file's title
+    assert as_commands_read(pile, table, multi_label=True) == ledger.current().training
+
+
 def test_names_stay_text_and_come_back(tmp_path, table):
     names = ["=cmd.png", 'a,"b";c.png', "two\nlines.png", os.fsdecode(b"caf\xe9.png"), "猫.png"]
     for name in names:

@@ -242,6 +242,11 @@ def _no_header(table: Path, lines: list[list[str]], given: Given) -> InputError:
     )
 
 
+def is_taken(title: str, header: list[str], given: Given) -> bool:
+    """Whether one more column with this title would be read as the file, the class or the group."""
+    return _found(_titles([*header, title]), given) != _found(_titles(header), given)
+
+
 def stripped(cell: str) -> str:
     return cell.strip().strip(UNSEEN).strip()
 
