@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -146,8 +147,10 @@ class Classifier:
         """
         if isinstance(images, str | os.PathLike) and Path(images).expanduser().is_dir():
             images = load_images(images)
-        new = as_image_set([images] if _is_one(images) else images)  # type: ignore[arg-type]
-        return self.predictions(self.embedded(new, False, progress), reject=reject)
+        many: Any = [images] if _is_one(images) else images
+        if isinstance(many, list | tuple | np.ndarray | GeneratorType):
+            many = [*many] if self.reference.spec.range else [*map(_in_eight_bits, many)]
+        return self.predictions(self.embedded(as_image_set(many), False, progress), reject=reject)
 
     def grown(self, support: Images, *, progress: Progress = True) -> "Classifier":
         """A new classifier that has learnt these labeled images too. They may bring new classes.
@@ -259,7 +262,16 @@ def _learnt(examples: Examples, progress: Progress) -> tuple[LinearLayer, Famili
 def _is_one(images: Any) -> bool:
     if isinstance(images, np.ndarray | Tensor):
         return images.ndim < 4
-    return isinstance(images, str | os.PathLike | Image.Image)
+    return isinstance(images, str | bytes | os.PathLike | Image.Image)
+
+
+def _in_eight_bits(image: Any) -> Any:
+    """Whole numbers up to 255, as `np.float32(picture)` has, are a picture's own levels. Taken for
+    a deep image's, they would be stretched. Floats up to 1 are read rightly as they are."""
+    if not (isinstance(image, np.ndarray) and image.dtype.kind in "if" and image.size):
+        return image
+    is_picture = image.min() >= 0 and 1 < image.max() <= 255 and not (image % 1).any()
+    return image.astype(np.uint8) if is_picture else image
 
 
 def _warn_of_blanks(examples: Examples) -> None:
