@@ -11,7 +11,7 @@ from dnc_ext.commands.shared.support import files_of, load_support, reunite
 from dnc_ext.data import ImageSet, load_images
 from dnc_ext.data.labels.cells import table_of
 from dnc_ext.data.labels.label_lists import NO_LABELS
-from dnc_ext.errors import counted, warn
+from dnc_ext.errors import InputError, counted, warn
 from dnc_ext.files import write_atomically
 from dnc_ext.inference.classifier import Classifier, support_classes
 from dnc_ext.inference.classifier_file import read_classifier
@@ -77,6 +77,8 @@ def _fitted(job: Predict, images: ImageSet) -> tuple[Classifier, list[Embedded]]
 
 def _stored(job: Predict, path: Path, images: ImageSet) -> tuple[Classifier, list[Embedded]]:
     stored = read_classifier(path)
+    if job.tables.multi_label and not stored.layer.multi_label:
+        raise InputError(f"{path} gives an image one class, so it takes no --multi-label")
     _announce(images, len(stored.examples), stored.layer.classes)
 
     def encoded(encoder: Encoder) -> tuple[Classifier, list[Embedded]]:

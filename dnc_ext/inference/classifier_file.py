@@ -59,6 +59,8 @@ class Stored(NamedTuple):
 
 def read_classifier(path: StrPath) -> Stored:
     if archive.peek(path, "adapter") and not archive.peek(path, KIND):
+        if archive.peek(path, "pixel_classifier"):
+            raise InputError(f"{path} classifies pixels, not images; dnc map takes it")
         raise InputError(f"{path} holds an adapter, but no classifier; dnc fit makes one of it")
     with archive.reading(path, KIND, FORMAT) as part:
         manifest, own, labeled = part.manifest, *map(part.section, ("classifier/", "labeled/"))

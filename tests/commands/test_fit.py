@@ -78,7 +78,7 @@ def test_it_grows_from_another_folder(dnc, mine, data, tmp_path):
 
 def test_what_does_not_go_with_a_classifier(dnc, mine, data, adapter, tmp_path):
     predicting = "predict", data, "--classifier"
-    for flags in ("--support", data), ("--adapter", adapter), ("--size", 32):
+    for flags in ("--support", data), ("--adapter", adapter), ("--size", 32), ("--multi-label",):
         assert f"takes no {flags[0]}" in dnc(*predicting, mine[0], *flags).refusal
     assert "no classifier; dnc fit" in dnc(*predicting, adapter).refusal
     assert dnc(*predicting, mine[0]).status == 0  # so that the cache has every feature

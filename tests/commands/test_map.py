@@ -43,6 +43,7 @@ def test_from_a_scene_and_points_to_the_next_scene(dnc, weights, tmp_path, monke
         }
     stored = "--classifier", "c.safetensors", "--out", "other.tif"
     assert "takes no --stride" in dnc("map", "scene.tif", *stored, "--stride", 4).refusal
+    assert "dnc map takes it" in dnc("predict", "scene.tif", *stored[:2]).refusal
 
 
 def test_a_folder_with_masks_needs_no_extra(dnc, weights, tmp_path, monkeypatch):
