@@ -24,7 +24,7 @@ from sklearn.metrics import jaccard_score
 from dnc_ext import map_pixels
 from dnc_ext.commands.shared.stages import ready_model
 from dnc_ext.data.decode.band_options import Reading
-from dnc_ext.data.scenes.marks import Marks
+from dnc_ext.data.scenes.labeled_pixels import LabeledPixels
 from dnc_ext.data.scenes.scene_set import SceneSet
 from dnc_ext.inference.maps import fitting
 from dnc_ext.settings.groups import Network
@@ -44,7 +44,9 @@ def drawn(masks, count, seed):
     images = np.searchsorted(starts, pixels := np.concatenate(pixels), "right") - 1
     rows, columns = np.divmod(pixels - starts[images], [masks[i].shape[1] for i in images])
     places = np.column_stack([images, rows, columns])
-    return Marks(CLASSES, found[pixels].astype(int), places, np.arange(len(pixels)), "shape")
+    return LabeledPixels(
+        CLASSES, found[pixels].astype(int), places, np.arange(len(pixels)), "shape"
+    )
 
 
 def colours(path):

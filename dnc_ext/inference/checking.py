@@ -23,7 +23,7 @@ from dnc_ext.inference.folds import units_per_class
 from dnc_ext.inference.intervals import Answers, ClassRates, Rate, class_rates, overall_rates
 from dnc_ext.inference.multi_label_check import MultiLabelCheck
 from dnc_ext.inference.similarity import first_copies_after
-from dnc_ext.inference.trial import Duplicates, Suspect, Trial, trial_of
+from dnc_ext.inference.tested_labels import Duplicates, Suspect, Trial, trial_of
 from dnc_ext.inference.upgrades import upgrades_for
 from dnc_ext.models import input_spec_of
 from dnc_ext.progress import Progress

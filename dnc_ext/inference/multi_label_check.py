@@ -11,7 +11,7 @@ from torch import Tensor
 from dnc_ext.errors import InputError
 from dnc_ext.inference import advice
 from dnc_ext.inference.intervals import Answers, LabelRates, Rate, wilson
-from dnc_ext.inference.trial import Duplicates, Suspect, Trial
+from dnc_ext.inference.tested_labels import Duplicates, Suspect, Trial
 
 RESAMPLES = 200  # of the tested units, for the interval of an average precision
 SUSPECT_ODDS = 50  # against a label; an image has many, and so many chances of a false alarm

@@ -18,7 +18,7 @@ from dnc_ext.inference.linear_layer import LinearLayer, fit_layer
 from dnc_ext.inference.multi_label_check import MultiLabelCheck
 from dnc_ext.inference.similarity import first_copies
 from dnc_ext.inference.suggestion import Chooser
-from dnc_ext.inference.trial import Suspect
+from dnc_ext.inference.tested_labels import Suspect
 from dnc_ext.labeling.copies import Copies, Search
 from dnc_ext.labeling.ledger import Ledger
 from dnc_ext.labeling.marks import Label, Marks

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from dnc_ext import PixelClassifier, fit_pixels, map_pixels
 from dnc_ext.data.decode.band_options import Reading
-from dnc_ext.data.scenes.marks import Marks
+from dnc_ext.data.scenes.labeled_pixels import LabeledPixels
 from dnc_ext.data.scenes.scene_set import SceneSet
 from dnc_ext.errors import DncWarning, InputError
 from dnc_ext.inference.maps import by_pixel, features, learning
@@ -122,7 +122,7 @@ def test_neighbouring_pixels_never_test_each_other():
     apart = places * (1, 1, 50)
 
     def accuracy(places, units):
-        marks = Marks(["a", "b"], labels, places, units, "shape")
+        marks = LabeledPixels(["a", "b"], labels, places, units, "shape")
         return learning.learn(rows, marks, rows)[1].balanced_accuracy
 
     assert accuracy(apart, np.arange(300)).value > 95
@@ -135,7 +135,7 @@ def test_unlabeled_pixels_move_the_boundary_into_the_gap():
     generator = torch.Generator().manual_seed(0)
     truth = torch.arange(2000) % 2
     rows = torch.randn(2000, 30, generator=generator) + 2 * truth[:, None] * (torch.arange(30) < 5)
-    marks = Marks(
+    marks = LabeledPixels(
         ["a", "b"], truth[:4].numpy(), 99 * np.eye(4, 3, dtype=int), np.arange(4), "shape"
     )
     alone, adapted = (learning.learn(rows[:4], marks, each)[0] for each in (rows[:4], rows))

@@ -7,11 +7,11 @@ from scipy.spatial.distance import cdist
 
 from dnc_ext import find_unusual
 from dnc_ext.errors import DncWarning, InputError
-from dnc_ext.inference.unusual import memory, search
+from dnc_ext.inference.unusual import search, usual_patches
 from dnc_ext.inference.unusual.holding_out import among_good, limit_of
-from dnc_ext.inference.unusual.memory import Memory
 from dnc_ext.inference.unusual.patches import Seen
 from dnc_ext.inference.unusual.tiling import Tiling, size_for, stitched
+from dnc_ext.inference.unusual.usual_patches import Memory
 from tests.pictures import part, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:with only")
@@ -39,19 +39,19 @@ def test_the_heat_is_the_mahalanobis_distance_to_the_nearest_patch():
     good, new = (torch.randn(7, 6, 6, 5) @ torch.randn(5, 5)).split([6, 1])
     rows = good.flatten(0, 2).double().numpy()
     covariance = np.cov(rows.T, bias=True)
-    covariance += memory.SHRINKAGE * covariance.diagonal().mean() * np.eye(5)
+    covariance += usual_patches.SHRINKAGE * covariance.diagonal().mean() * np.eye(5)
     true = cdist(new.flatten(0, 2), rows, "mahalanobis", VI=np.linalg.inv(5 * covariance)).min(1)
     found = Memory([*map(seen, good)], range(6)).compare(seen(new[0]))
     np.testing.assert_allclose(found.heat.flatten(), true, rtol=1e-3)
 
 
 def test_a_change_along_an_axis_that_is_not_searched_still_counts():
-    spread = torch.linspace(1, 0.1, memory.SEARCHED_AXES + 8)
+    spread = torch.linspace(1, 0.1, usual_patches.SEARCHED_AXES + 8)
     *good, new = torch.randn(41, 12, 12, len(spread)) * spread
     new[3, 7, -1] += 3
     found = Memory([*map(seen, good)], range(40))
     assert divmod(int(found.compare(seen(new)).heat.argmax()), 12) == (3, 7)
-    assert found._search.n_samples_fit_ == memory.KEPT_PATCHES
+    assert found._search.n_samples_fit_ == usual_patches.KEPT_PATCHES
 
 
 @pytest.mark.parametrize(("count", "asked"), [(19, 0.05), (40, 0.05), (99, 0.2)])

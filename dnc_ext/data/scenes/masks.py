@@ -15,7 +15,13 @@ from PIL import Image
 from dnc_ext.data.decode.raster import Raster, Request
 from dnc_ext.data.listing.folder import image_names
 from dnc_ext.data.scenes.canvas import Canvas
-from dnc_ext.data.scenes.marks import CLASS_PIXELS, MAX_CLASSES, Marks, quota, require_count
+from dnc_ext.data.scenes.labeled_pixels import (
+    CLASS_PIXELS,
+    MAX_CLASSES,
+    LabeledPixels,
+    quota,
+    require_count,
+)
 from dnc_ext.data.scenes.picture import decoded, is_picture, upright
 from dnc_ext.data.scenes.scene import Scene, open_scene
 from dnc_ext.data.scenes.scene_set import SceneSet
@@ -30,7 +36,9 @@ FEW_IMAGES, BLOCKS, LEAST_BLOCK = 5, 8, 64  # fewer images are held out in 8 × 
 log = logging.getLogger(__name__)
 
 
-def read_masks(path: Path, scenes: SceneSet, classes: Mapping[int | str, str] | None) -> Marks:
+def read_masks(
+    path: Path, scenes: SceneSet, classes: Mapping[int | str, str] | None
+) -> LabeledPixels:
     """`classes` names the values. Those that it lacks are unlabeled."""
     named = None if classes is None else {_code(key): name for key, name in classes.items()}
     masks, rng = paired(path, scenes), np.random.default_rng(0)
@@ -70,7 +78,7 @@ def read_masks(path: Path, scenes: SceneSet, classes: Mapping[int | str, str] | 
         parts.append(own[own[:, 0].argsort()[: quota(len(names))], 1:].astype(int))
     labels, found = np.repeat(range(len(names)), [*map(len, parts)]), np.concatenate(parts)
     is_coloured = max(named) >= COLOUR
-    return Marks(
+    return LabeledPixels(
         names,
         labels,
         places=found[:, :3],

@@ -12,7 +12,7 @@ from dnc_ext.data.decode.raster import from_extra
 from dnc_ext.data.labels.class_names import WHOLE_FLOAT, merged, no_classes
 from dnc_ext.data.scenes.canvas import Canvas
 from dnc_ext.data.scenes.ground import crs_name, crs_of, mapping_of, to_pixels
-from dnc_ext.data.scenes.marks import Marks, quota, require_count
+from dnc_ext.data.scenes.labeled_pixels import LabeledPixels, quota, require_count
 from dnc_ext.data.scenes.scene import Scene
 from dnc_ext.data.scenes.scene_set import SceneSet
 from dnc_ext.errors import InputError, counted, failing_as, listed, warn
@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     names: list[str]  # each one's class, or ""
 
 
-def read_shapes(paths: Sequence[Path], scenes: SceneSet, class_column: str | None) -> Marks:
+def read_shapes(paths: Sequence[Path], scenes: SceneSet, class_column: str | None) -> LabeledPixels:
     layers = [layer for path in paths for layer in _layers(path, class_column)]
     where = listed(list(map(str, paths)))
     given = [name for layer in layers for name in layer.names]
@@ -56,7 +56,7 @@ def read_shapes(paths: Sequence[Path], scenes: SceneSet, class_column: str | Non
     if np.ptp(places, axis=0).max() < 2:
         raise InputError(f"all labels of {where} lie on one spot. {_systems(layers, scenes)}")
     outside = int((labels >= 0).sum()) - len(np.unique(units))
-    marks = Marks(classes, labels[units], places, units, "shape", outside=outside)
+    marks = LabeledPixels(classes, labels[units], places, units, "shape", outside=outside)
     marks.require_classes("lies outside the scene")
     order = rng.permutation(len(units))
     kept = [order[marks.labels[order] == k][: quota(len(classes))] for k in range(len(classes))]

@@ -17,7 +17,7 @@ from dnc_ext.data.alike import Reference
 from dnc_ext.data.decode.band_options import Numbers, Reading
 from dnc_ext.data.scenes import shapes
 from dnc_ext.data.scenes.canvas import Axis
-from dnc_ext.data.scenes.marks import Marks
+from dnc_ext.data.scenes.labeled_pixels import LabeledPixels
 from dnc_ext.data.scenes.masks import read_masks
 from dnc_ext.data.scenes.scene import Scene
 from dnc_ext.data.scenes.scene_set import SceneSet, with_all_bands
@@ -93,7 +93,7 @@ def read_marks(
     scenes: SceneSet,
     class_column: str | None,
     classes: Mapping[int | str, str] | None,
-) -> Marks:
+) -> LabeledPixels:
     if missing := next((path for path in paths if not path.exists()), None):
         raise InputError(f"there are no labels at {missing}")
     if paths and all(path.suffix.lower() in shapes.SUFFIXES for path in paths):
@@ -107,7 +107,7 @@ def read_marks(
     return read_masks(paths[0], scenes, classes)
 
 
-def legend_of(marks: Marks, colors: Mapping[str, str] | None) -> Legend:
+def legend_of(marks: LabeledPixels, colors: Mapping[str, str] | None) -> Legend:
     """The map keeps the numbers or the colours that the labels have."""
     numbered = all(name.isdecimal() for name in marks.classes)
     values = marks.values or ([*map(int, marks.classes)] if numbered else None)
@@ -117,7 +117,7 @@ def legend_of(marks: Marks, colors: Mapping[str, str] | None) -> Legend:
 def fitted(
     model: nn.Module,
     scenes: SceneSet,
-    marks: Marks,
+    marks: LabeledPixels,
     legend: Legend,
     tile: int | None,
     size: int | None,
@@ -133,7 +133,7 @@ def fitted(
 def windows_for(
     model: nn.Module,
     scenes: SceneSet,
-    marks: Marks,
+    marks: LabeledPixels,
     tile: int | None = None,
     size: int | None = None,
     precision: str = "float32",
@@ -194,7 +194,7 @@ def taught(
     features: PixelFeatures,
     unlabeled: Tensor,
     scenes: SceneSet,
-    marks: Marks,
+    marks: LabeledPixels,
     legend: Legend,
     progress: Progress,
 ) -> PixelClassifier:
@@ -263,7 +263,7 @@ def _with_bands(own: InputSpec, scenes: SceneSet, labeled: int) -> InputSpec:
     return spec
 
 
-def _is_edge_a_class(scenes: SceneSet, marks: Marks) -> bool:
+def _is_edge_a_class(scenes: SceneSet, marks: LabeledPixels) -> bool:
     """Whether most labels of some class lie on a scene's blank edge, as around cells on black."""
     on_edge = np.zeros(len(marks.labels))
     for image in np.unique(marks.places[:, 0]).tolist():

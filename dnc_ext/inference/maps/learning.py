@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from dnc_ext.data.scenes.marks import Marks
+from dnc_ext.data.scenes.labeled_pixels import LabeledPixels
 from dnc_ext.inference.folds import cells_of, folds_of, units_per_class
 from dnc_ext.inference.intervals import (
     CROSS_VALIDATED,
@@ -44,7 +44,7 @@ class HeldOut:
 
 
 @torch.autocast("cpu", enabled=False)
-def learn(features: Tensor, marks: Marks, unlabeled: Tensor) -> tuple[LinearLayer, HeldOut]:
+def learn(features: Tensor, marks: LabeledPixels, unlabeled: Tensor) -> tuple[LinearLayer, HeldOut]:
     """`features` (N, d) are those of the `marks`, and `unlabeled` (M, d) of random pixels."""
     truth, classes = torch.from_numpy(marks.labels), len(marks.classes)
     units = torch.from_numpy(marks.units).unique(return_inverse=True)[1]

@@ -9,8 +9,8 @@ from torch import Tensor
 from dnc_ext.errors import InputError
 from dnc_ext.inference.near_copies import chains
 from dnc_ext.inference.similarity import first_copies
-from dnc_ext.inference.unusual.memory import Finding, Memory
 from dnc_ext.inference.unusual.patches import Seen
+from dnc_ext.inference.unusual.usual_patches import Finding, Memory
 
 FOLDS = 5
 LEAST_IMAGES = 3  # of two, neither is the odd one

@@ -19,10 +19,10 @@ from dnc_ext.errors import UnreadableImages, counted, warn
 from dnc_ext.inference.encoder import Encoder
 from dnc_ext.inference.near_copies import SIDE, thumbnails
 from dnc_ext.inference.unusual.holding_out import LEAST_IMAGES, among_good, among_unknown, limit_of
-from dnc_ext.inference.unusual.memory import Finding
 from dnc_ext.inference.unusual.patches import Seen, look_at, middle_positions
 from dnc_ext.inference.unusual.ranking import Ranking
 from dnc_ext.inference.unusual.tiling import Shapes, Tiling, size_for
+from dnc_ext.inference.unusual.usual_patches import Finding
 from dnc_ext.models import InputSpec
 from dnc_ext.progress import Progress, progress_bar
 from dnc_ext.settings import FALSE_ALARMS, TILES

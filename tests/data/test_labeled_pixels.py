@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from dnc_ext.data.decode.band_options import Reading
-from dnc_ext.data.scenes import marks as limits
+from dnc_ext.data.scenes import labeled_pixels as limits
 from dnc_ext.data.scenes import masks
 from dnc_ext.data.scenes.cutting import cut_scene
 from dnc_ext.data.scenes.masks import read_masks

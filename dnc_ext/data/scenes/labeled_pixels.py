@@ -1,4 +1,4 @@
-"""Marks: a bounded sample of the labeled pixels, whatever they were drawn as."""
+"""LabeledPixels: a bounded sample of the labeled pixels, whatever they were drawn as."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ CLASS_PIXELS, ALL_PIXELS = 2000, 20_000  # the most that are kept; more gain not
 
 
 @dataclass(frozen=True, eq=False)
-class Marks:
+class LabeledPixels:
     classes: list[str]
     labels: np.ndarray  # (N,) positions in `classes`
     places: np.ndarray  # (N, 3): the image, the row and the column
@@ -21,7 +21,7 @@ class Marks:
     colours: dict[str, str] | None = None  # or which colour does
     outside: int = 0  # the shapes that lie on no image
 
-    def take(self, rows: np.ndarray) -> "Marks":
+    def take(self, rows: np.ndarray) -> "LabeledPixels":
         parts = {name: getattr(self, name)[rows] for name in ("labels", "places", "units")}
         return replace(self, **parts)
 
