@@ -86,8 +86,8 @@ class Ledger:
 
     def _placed(self, mark: Mark, name: str, now: Marks) -> Mark:
         """A label that is corrected stays in its table, wherever the correction is made."""
-        if mark.label is None:
-            return Mark(skipped=mark.skipped)
+        if mark.label is None:  # a skip keeps any label, which another tab may just have given
+            return now.of(name)._replace(skipped=True) if mark.skipped else Mark()
         for each in mark.label:
             _require_class(each, now)
         if len(mark.label) != 1 and not self.multi_label:

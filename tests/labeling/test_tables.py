@@ -216,6 +216,13 @@ def test_what_another_program_saves_is_kept(pile, table):
     assert ledger.current().training == {"02.png": ("owl",)}
 
 
+def test_a_skip_keeps_the_label_that_another_tab_has_just_given(pile, table):
+    ledger = ledger_for(pile, table)
+    give(ledger, 0, "cat", added="cat")
+    ledger.mark({name_of(0): Mark(skipped=True)})
+    assert saved(table) == {0: "cat"}
+
+
 def test_undo_leaves_what_was_done_since(pile, table):
     write_labels(table, range(3))
     ledger = ledger_for(pile, table)
