@@ -1,10 +1,10 @@
 """Classifier: all that turns images into classes, fitted once."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
-from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -148,7 +148,7 @@ class Classifier:
         if isinstance(images, str | os.PathLike) and Path(images).expanduser().is_dir():
             images = load_images(images)
         many: Any = [images] if _is_one(images) else images
-        if isinstance(many, list | tuple | np.ndarray | GeneratorType):
+        if isinstance(many, list | tuple | np.ndarray | Iterator):
             many = [*many] if self.reference.spec.range else [*map(_in_eight_bits, many)]
         return self.predictions(self.embedded(as_image_set(many), False, progress), reject=reject)
 

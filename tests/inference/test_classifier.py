@@ -78,7 +78,7 @@ def test_paths_pictures_and_arrays_give_the_same(classifier, pile):
     for many in paths, list(map(str, paths)), pictures, arrays, torch.tensor(arrays).movedim(3, 1):
         assert_same(classifier.predict(many), classifier.predict(paths))
         assert_same(classifier.predict(many[1]), classifier.predict(paths[1:]))
-    for many in np.float32(arrays), arrays.astype(int), (path for path in paths):
+    for many in np.float32(arrays), arrays.astype(int), iter(paths):
         assert_same(classifier.predict(many), classifier.predict(paths))
     with pytest.raises(InputError, match="not bytes"):
         classifier.predict(paths[0].read_bytes())
