@@ -69,7 +69,7 @@ def test_a_read_out_alone_leaves_an_unfinished_training(adapt, tree, weights, ou
 
 def test_refusals(adapt, dnc, tree, out):
     assert ".safetensors file" in adapt("--out", out.with_suffix(".pt")).refusal
-    assert "training needs two" in dnc("adapt", tree / "0.png", "--out", out).refusal
+    assert "too small to cut into tiles" in dnc("adapt", tree / "0.png", "--out", out).refusal
     assert not out.parent.exists()
 
 
@@ -103,7 +103,7 @@ def test_every_command_has_an_example_and_json(dnc, name):
 def test_help_groups_the_commands_and_says_where_to_start(dnc):
     status, text, _ = dnc()
     everyday, research = text.partition("Everyday commands:")[2].split("Research commands:")
-    assert (status, "Start with: dnc adapt" in text, "..." in everyday + research) == (
+    assert (status, "Start with: dnc label" in text, "..." in everyday + research) == (
         0,
         True,
         False,

@@ -148,9 +148,9 @@ def test_run_keeps_groups_apart_and_owns_up_to_a_loss(tmp_path, dnc, weights, mo
     table = table_with_groups(folder, tmp_path / "t.csv", lambda name: number_of(name) // 4)
     adapt, score = running.adapt_as_asked, running.score
 
-    def adapting(job, model, unlabeled, needed_later):
+    def adapting(job, model, unlabeled, *others, needed_later):
         seen.update(unlabeled=unlabeled, labeled=needed_later)
-        return adapt(job, model, unlabeled, needed_later=needed_later)
+        return adapt(job, model, unlabeled, *others, needed_later=needed_later)
 
     def scoring(features, episodes, classifier):  # perfect features first, then useless ones
         features = torch.eye(2)[seen["labeled"].labels] * ("episodes" not in seen)

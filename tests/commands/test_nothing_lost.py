@@ -59,13 +59,13 @@ def test_twenty_kills_end_in_the_same_adapter(training, tmp_path):
     for command in "adapt", "run":
         assert attempt(command, tmp_path / command, record=tmp_path / "phases") == 0
         for (start, phase), (stop, _) in pairwise(json.loads((tmp_path / "phases").read_text())):
-            moments[command, phase] += range(start, stop)
+            moments[command, phase].append(stop - start)
 
     # Each kill is in another phase, so that the brief ones between two writes get their share.
     rng, left = random.Random(0), []
     for number, (command, phase) in enumerate(rng.sample(sorted(moments), KILLS)):
         folder, whole = tmp_path / str(number), tmp_path / command
-        moment = rng.choice(moments[command, phase])
+        moment = phase, rng.randrange(moments[command, phase][0])
         kind, status = (signal.SIGINT, 130) if number % 4 == 3 else (signal.SIGKILL, -9)
         assert attempt(command, folder, moment=moment, signal_number=kind) == status, phase
         left.append(victim.files_in(folder))
@@ -177,5 +177,7 @@ def test_bad_adapters(dnc, using, adapter, weights, tmp_path, command):
         (adapter, "--weights", tmp_path / "other.safetensors"): "made for other weights",
     }.items():
         ending = dnc(*arguments, "--adapter", *flags)
-        assert (cause in ending.refusal, len(ending.log)) == (True, 1)
+        assert cause in ending.refusal
+        # predict builds its model only once it has found features missing from the cache.
+        assert len(ending.log) <= 1 + (command == "predict")
     assert contents(tmp_path) == before

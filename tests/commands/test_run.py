@@ -54,9 +54,9 @@ def test_result_and_table_are_what_the_adapter_scores(dnc_run, data, weights, ou
     assert all(result["seconds"][stage] > 0 for stage in ("divide", "conform", "evaluate"))
 
     model, labeled = models.load_backbone(weights), load_images(data).split(12)[1]
-    before = evaluate(model, labeled, shots=1, size=16)
+    before = evaluate(model, labeled, shots=1, size=16, precision="auto")
     load_adapter(model, out / "adapter.safetensors", algorithm="fused")
-    after = evaluate(model, labeled, shots=1)
+    after = evaluate(model, labeled, shots=1, precision="auto")
     assert before != after
     for stored, score in (
         (result["accuracy"]["source"], before),
@@ -124,7 +124,7 @@ def refused(dnc_run, out):
         ("--model absent.pth", "no weights file absent.pth"),
         ("--size 0", "--size must be"),
         ("--size big", "--size"),
-        ("--steps 0", "--steps must be"),
+        ("--steps -1", "--steps must be"),
         ("--seed -1", "--seed must be"),
         ("--unlabeled half", "neither a fraction"),
         ("--unlabeled 1.5", "fraction below 1 or a count"),
@@ -138,7 +138,7 @@ def refused(dnc_run, out):
         ("--layout cub", "must hold CUB_200_2011/images"),
         ("--recipe startup", "needs --source"),
         ("--recipe startup --source absent", "absent: No such file"),
-        ("--protocol benchmark", "only simclr and byol"),
+        ("--protocol benchmark", "is for simclr and byol"),
         ("--source photos", "takes no --source"),
         ("--source-per-class 3", "needs --source"),
         ("--epochs 3", "--epochs"),
@@ -220,7 +220,7 @@ def test_l1_and_the_classifier_reach_the_result(dnc_run, data, weights, out):
     result = result_in(out)
     assert result["training"]["batch_size"] == 4
     model, labeled = models.load_backbone(weights), load_images(data).split(12)[1]
-    expected = evaluate(model, labeled, classifier="centroid", size=16)
+    expected = evaluate(model, labeled, classifier="centroid", size=16, precision="auto")
     assert result["accuracy"]["source"]["5-shot"]["mean"] == expected.mean
     errors = [layer.error for layer in prepare(model, l1=1e-4).layers]
     assert [layer["error"] for layer in result["division"]["layers"]] == errors

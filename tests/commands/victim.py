@@ -23,7 +23,7 @@ from dnc_ext.ops import native
 from dnc_ext.training.checkpoint import Checkpoint
 
 PACKAGE = str(Path(dnc_ext.__file__).parent)
-STAGES = ("main", "store", "prepare", "conform", "_take_steps", "embed")
+STAGES = ("main", "store", "prepare", "conform_with", "_take_steps", "embed")
 
 
 def files_in(folder):
@@ -33,7 +33,7 @@ def files_in(folder):
 
 def run(arguments, folder, moment=None, signal_number=None, record=None):
     """With `record`, writes there the moments at which each phase starts: a stage, with the files
-    that `folder` then has.
+    that `folder` then has. A `moment` is such a phase, and a count of lines from its start.
     """
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,7 +42,7 @@ def run(arguments, folder, moment=None, signal_number=None, record=None):
     running.fitting_episodes = lambda labeled: episodes.fitting_episodes(labeled, episodes=4)
     running.checks = lambda *_, **__: None
     running.report_page = lambda *_, **__: "page"
-    lines, stage, files, phases = 0, "main", "", []
+    lines, stage, files, phases, due = 0, "main", "", [], None
 
     def on_call(frame, *_):
         nonlocal stage
@@ -54,15 +54,16 @@ def run(arguments, folder, moment=None, signal_number=None, record=None):
         return on_line
 
     def on_line(frame, *_):
-        nonlocal lines, files
-        if lines == moment:
+        nonlocal lines, files, due
+        if frame.f_code.co_filename.endswith(("files.py", "outputs.py")):
+            files = files_in(folder)
+        if not phases or phases[-1][1] != f"{stage}: {files}":
+            phases.append((lines, f"{stage}: {files}"))
+            if moment and due is None and phases[-1][1] == moment[0]:
+                due = lines + moment[1]
+        if lines == due:
             sys.settrace(None)
             signal.raise_signal(signal_number)
-        if record:
-            if frame.f_code.co_filename.endswith(("files.py", "outputs.py")):
-                files = files_in(folder)
-            if not phases or phases[-1][1] != f"{stage}: {files}":
-                phases.append((lines, f"{stage}: {files}"))
         lines += 1
         return on_line
 

@@ -119,7 +119,9 @@ def test_an_offset_without_a_tag_is_mentioned(tmp_path):
     support = load_images(tmp_path / "support")
     predict(identity(), support, load_images(written(tmp_path / "one class", tile(720, 9))))
     raised = written(tmp_path / "raised", tile(1300, 8), tile(1700, 9))
-    with pytest.warns(DncWarning, match=r"levels differ from the support's.* near 16\d\d in band"):
+    with pytest.warns(
+        DncWarning, match=r"levels differ from the support's.* near 16\d\d\.?\d* in band"
+    ):
         predict(identity(), support, load_images(raised))
 
 

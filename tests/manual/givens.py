@@ -54,6 +54,19 @@ def how_to_map(monkeypatch):
     save(Path("strokes/a.png"), scenes.strokes())
 
 
+def images(monkeypatch):
+    Path("crops").symlink_to("caltech101")
+    rows = (f"{name},{n % 9}\n" for n, name in enumerate(load_images("crops").names))
+    Path("groups.csv").write_text("".join(["file,observation\n", *rows]))
+
+
+def maps(monkeypatch):
+    pytest.importorskip("rasterio")
+    sensors(monkeypatch)
+    conform(model := prepared(), load_images("tiles", bands="4,3,2"), steps=0)
+    save_adapter(model, "tiles.safetensors")
+
+
 def methods(monkeypatch):
     for name in ("eurosat", "crops"):
         save_adapter(prepared(), f"{name}.safetensors")
@@ -82,6 +95,8 @@ GIVENS = {
     "docs/how-to/finetune.md": finetune,
     "docs/how-to/unusual.md": unusual,
     "docs/how-to/map.md": how_to_map,
+    "docs/images.md": images,
+    "docs/maps.md": maps,
     "docs/methods.md": methods,
     "docs/recipes.md": recipes,
     "docs/sensors.md": sensors,

@@ -273,7 +273,7 @@ def test_bad_sources(images):
         ("startup", {"source": source, "source_classifier": nn.Linear(64, 9)}, "10 classes"),
         ("startup", {"source": source, "source_classifier": nn.Linear(63, 10)}, "gives 64"),
         ("simclr", {"protocol": "mine"}, "unknown protocol"),
-        ("neighbors", {"protocol": "benchmark"}, "only simclr and byol"),
+        ("neighbors", {"protocol": "benchmark"}, "is for simclr and byol"),
     ]:
         with pytest.raises(InputError, match=message):
             conform(small_model(), images, recipe, size=SIZE, steps=1, progress=False, **options)

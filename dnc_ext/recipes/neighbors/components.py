@@ -32,7 +32,8 @@ class Components(NamedTuple):
 def components_of(parts: Sequence[Tensor], weights: Sequence[float], count: int) -> Components:
     """Up to `count`, of parts (N, c) on the CPU, each of which has its weight in a similarity."""
     mean = torch.cat([part.mean(0) for part in parts])
-    deviations = [part.double().std(0).float() for part in parts]  # a square could overflow
+    sizes = [part.abs().max().clamp_min(1e-30) for part in parts]  # or a square could overflow
+    deviations = [size * (part / size).std(0) for part, size in zip(parts, sizes, strict=True)]
     deviation = torch.cat([each + DEVIATION_FLOOR * each.mean() for each in deviations])
     deviation = deviation.where(deviation > 0, 1)
     widths = torch.tensor([part.shape[1] for part in parts])

@@ -79,8 +79,8 @@ def refined(rows: Tensor) -> Tensor:
     for _ in range(ROUNDS if (count := _neighbors(len(sample))) else 0):
         neighbors = nearest(F.normalize(sample @ transform), count)
         steps = (sample[:, None] - sample[neighbors]).flatten(0, 1)
-        variances, axes = torch.linalg.eigh((steps.T @ steps).double())
-        whitening = (axes * (variances + SHRINKAGE * variances.mean() + 1e-6).rsqrt()).float()
+        variances, axes = torch.linalg.eigh(steps.T @ steps)
+        whitening = axes * (variances + SHRINKAGE * variances.mean() + 1e-6).rsqrt()
         whitened = sample @ whitening
         energies, axes = torch.linalg.eigh(whitened.T @ whitened)
         transform = whitening @ axes * energies.clamp_min(0) ** (EMPHASIS / 2)
