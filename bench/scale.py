@@ -23,13 +23,16 @@ CLASSES = 10
 PHOTO = 4000, 3000
 PHOTOS = 16  # of each format
 SMALL_SETS = {"10k": 10_000, "100k": 100_000}
-PREDICT = "--support support --size 48 --no-cache"
-SUGGEST = "suggest 100k --size 32 --count 40"  # the first fills the cache, which the second uses
+PREDICT = "--model resnet18.a1_in1k --support support --size 48 --no-cache"
+SUGGEST = "suggest 100k --model resnet18.a1_in1k --size 32 --count 40"  # the second use is cached
 SIMCLR = "--size 224 --recipe simclr --steps 3"
+RESNET = "--model resnet18.a1_in1k"
 COMMANDS = (
-    *(f"adapt {name} --size 48 --steps 10" for name in SMALL_SETS),
+    *(f"adapt {name}" for name in ("1350", "100k")),
+    "adapt 1350 --size 224",
+    *(f"adapt {name} {RESNET} --size 48 --steps 10" for name in SMALL_SETS),
     *(f"adapt {name} {SIMCLR}" for name in SMALL_SETS),
-    "adapt 100k --size 32 --steps 10 --max-images 8192",
+    f"adapt 100k {RESNET} --size 32 --steps 10 --max-images 8192",
     "run 100k --size 32 --steps 10",
     *(f"predict {name} {PREDICT}" for name in SMALL_SETS),
     SUGGEST,
@@ -65,6 +68,7 @@ def write_photo(path: Path, seed: int) -> None:
 SETS: dict[str, tuple[int, int, str, Callable[[Path, int], None]]] = {
     "support": (5 * CLASSES, 5 * CLASSES, "jpg", write_small),
     **{name: (count, count, "jpg", write_small) for name, count in SMALL_SETS.items()},
+    "1350": (1350, 1350, "jpg", write_small),
     "jpeg": (PHOTOS, 2, "jpg", write_photo),
     "png": (PHOTOS, 1, "png", write_photo),
     "tiff16": (PHOTOS, 1, "tif", write_photo),
