@@ -9,8 +9,8 @@ DEFAULT_PRESET = "balanced"
 LEAST_SIDE = 64  # at 32 pixels, a ConvNet's last maps are a single point
 LARGEST_SIZE, PATCH = 224, 14
 # What bounds the time on a CPU: the pixels of all the images, and of all the views that train.
-READ_PIXELS, TRAINED_PIXELS = 1500 * 224**2, 240 * 48 * 126**2
-DINOV2_STEPS, DINOV2_BATCH = 240, 24
+READ_PIXELS, TRAINED_PIXELS = 1500 * 224**2, 75 * 48 * 224**2
+DINOV2_STEPS, DINOV2_BATCH = 100, 24  # 240 steps gained nothing
 
 
 def dinov2_size(side: int) -> int:

@@ -25,15 +25,15 @@ DINO = "vit_small_patch14_dinov2"
         ({}, 500, "cuda", {"model": DINO, "size": 224, "max_images": None}),
         ({"flip": False}, 100, "cpu", {"size": 196, "steps": 0}),
         ({"steps": 5}, 28, "cpu", {"model": DINO, "size": 126, "steps": 5}),
-        ({"method": "norm"}, 64, "cpu", {"model": DINO, "steps": 240}),
+        ({"method": "norm"}, 64, "cpu", {"model": DINO, "steps": 100}),
         ({"method": "dc-9"}, 64, "cpu", {"model": RESNET18, "size": None, "steps": None}),
         ({"recipe": "simclr"}, 64, "cpu", {"model": RESNET18, "size": None, "steps": None}),
         ({"weights": "mine.pt"}, 64, "cpu", {"model": RESNET18, "preset": None}),
         ({"model": "resnet50"}, 64, "cpu", {"preset": None, "size": None, "steps": None}),
         ({"preset": "quick"}, 500, "cpu", {"model": RESNET18, "size": 64, "steps": None}),
-        ({"preset": "best"}, 64, "cpu", {"model": DINO, "size": 126, "steps": 240}),
+        ({"preset": "best"}, 64, "cpu", {"model": DINO, "size": 126, "steps": 100}),
         ({"preset": "best"}, 500, "cpu", {"size": 224, "steps": 76, "batch_size": 24}),
-        ({"preset": "best"}, 500, "cuda", {"size": 224, "steps": 240}),
+        ({"preset": "best"}, 500, "cuda", {"size": 224, "steps": 100}),
         ({"preset": "best", "size": 32, "steps": 7}, 128, "cpu", {"size": 32, "steps": 7}),
         ({"preset": "best", "model": RESNET18}, 64, "cpu", {"model": RESNET18}),
         ({"preset": "best", "weights": "mine.pt"}, 64, "cpu", {"model": RESNET18}),
@@ -64,7 +64,7 @@ def test_best_trains_on_a_far_domain_and_else_takes_a_larger_model(tmp_path, far
     monkeypatch.setattr(planning.models, "load_backbone", lambda name: model)
     job = Adapt.of(data=tmp_path, out=tmp_path / "a.safetensors", preset="best", size=8)
     picked = with_preset(job, images, torch.device("cpu")).flat()
-    assert (picked["model"], picked["steps"]) == ((DINO, 240) if far else (DINOV2_BASE, 0))
+    assert (picked["model"], picked["steps"]) == ((DINO, 100) if far else (DINOV2_BASE, 0))
 
 
 def test_everyday_commands_default_to_dinov2_and_research_to_resnet18(tmp_path):
