@@ -54,8 +54,7 @@ def description_of(root: Path, runs: Path, name: str, model: str, size: int) -> 
     ).exists():
         images, network = images_of(root, name), load_backbone(model)
         encoder = Encoder(network, images.input_spec(network, size), "auto")
-        pixels = images.batches(encoder.spec, encoder.batch_size, progress=False)
-        output, statistics = encoder.describe(pixels, len(images), False)
+        output, statistics = encoder.describe_set(images, False)
         write_atomically(path, save({f"{i:03}": x for i, x in enumerate([output, *statistics])}))
     output, *statistics = (part for _, part in sorted(load_file(path).items()))
     return Description(output, statistics)

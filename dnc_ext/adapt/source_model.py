@@ -30,8 +30,15 @@ def load_model(
     Example:
         >>> features = embed(load_model("tiles.safetensors"), load_images("tiles"))
     """
-    path = Path(path).expanduser()
-    return load_adapter(source_of(path, model, weights), path)
+    return with_adapter(Path(path).expanduser(), model, weights)
+
+
+def with_adapter(
+    path: Path, model: nn.Module | StrPath | None, weights: StrPath | None
+) -> nn.Module:
+    """`load_model`. A module as the `model` is the source itself, and is changed in place."""
+    source = model if isinstance(model, nn.Module) else source_of(path, model, weights)
+    return load_adapter(source, path)
 
 
 def source_of(path: Path, model: StrPath | None, weights: StrPath | None) -> nn.Module:

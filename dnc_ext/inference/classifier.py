@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dnc_ext import archive, models
-from dnc_ext.adapt import load_adapter, load_model
 from dnc_ext.adapt.adapter import adapter_or_source
+from dnc_ext.adapt.source_model import with_adapter
 from dnc_ext.data import Images, ImageSet, Labels, as_image_set, as_labeled, load_images
 from dnc_ext.data.alike import Reference
 from dnc_ext.data.scenes.footprint import Footprint
@@ -117,10 +117,7 @@ class Classifier:
             >>> classifier = Classifier.load("leaves.safetensors")
         """
         stored = read_classifier(path := Path(path).expanduser())
-        if isinstance(model, nn.Module):
-            adapted = load_adapter(model, path)
-        else:
-            adapted = load_model(path, model=model, weights=weights)
+        adapted = with_adapter(path, model, weights)
         models.record_input_spec(adapted, models.input_spec_of(adapted, stored.reference.spec.size))
         adapted.to(choose_device(str(device)))
         return cls.restored(Encoder(adapted, precision=precision), stored)

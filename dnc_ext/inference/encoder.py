@@ -119,6 +119,13 @@ class Encoder:
         with closing(self.over(images, self.encoded, progress)) as batches:
             return Encoded(*join_each(batches, len(images)))
 
+    def describe_set(
+        self, images: ImageSet, progress: Progress, decoding: Progress = False
+    ) -> Description:
+        """`describe`, which decodes the images too, and shows that as `decoding` says."""
+        pixels = images.batches(self.spec, self.batch_size, progress=decoding)
+        return self.describe(pixels, len(images), progress)
+
     def describe(self, pixels: Iterable[Tensor], count: int, progress: Progress) -> Description:
         """What a read-out is fitted to, on the CPU. `pixels` are batches of `count` images."""
         positions = self.backbone.inner_positions()

@@ -69,9 +69,7 @@ def _is_far(name: str, images: ImageSet, size: int, device: torch.device, skip_b
         return True
     sample = (images.split(SAMPLE_IMAGES)[0] if len(images) > SAMPLE_IMAGES else images).quiet()
     sample = sample.readable(spec).quiet() if skip_bad else sample
-    encoder = Encoder(model, spec, "auto")
-    pixels = sample.batches(spec, encoder.batch_size, progress=False)
-    description = encoder.describe(pixels, len(sample), distributed.leads())
+    description = Encoder(model, spec, "auto").describe_set(sample, distributed.leads())
     return distributed.shared(plan_for(views_of(description)).is_far)
 
 

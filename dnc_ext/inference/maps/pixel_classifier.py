@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from dnc_ext import archive
-from dnc_ext.adapt import load_adapter, load_model
 from dnc_ext.adapt.adapter import adapter_or_source
+from dnc_ext.adapt.source_model import with_adapter
 from dnc_ext.data.alike import Reference
 from dnc_ext.devices import choose_device
 from dnc_ext.files import StrPath
@@ -97,10 +97,7 @@ class PixelClassifier:
             rgb, metres = (manifest[key] and tuple(manifest[key]) for key in ("rgb", "metres"))
             reference = Reference(spec, rgb, (tile, tile), own["levels"].numpy())
             positions, blank_edges = [*map(int, manifest["layers"])], bool(manifest["blank_edges"])
-        if isinstance(model, nn.Module):
-            adapted = load_adapter(model, path)
-        else:
-            adapted = load_model(path, model=model, weights=weights)
+        adapted = with_adapter(path, model, weights)
         adapted.to(choose_device(str(device)))
         windows = WindowEncoder(adapted, spec, tile, positions, metres, precision)
         return cls(windows, features, layer, legend, reference, blank_edges)

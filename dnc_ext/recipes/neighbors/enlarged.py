@@ -33,5 +33,4 @@ def describe_enlarged(student: Student, images: ImageSet, progress: Progress) ->
         trial = encoder.embed(images.subset([0, 1]).quiet())
         if not torch.isfinite(trial).all():
             raise InputError("its features are not finite")
-    pixels = images.batches(spec, encoder.batch_size, progress=False)
-    return encoder.describe(pixels, len(images), progress)
+    return encoder.describe_set(images, progress)

@@ -53,8 +53,7 @@ class SecondTeacher:
         if (model := self.model_on(device)) is None:
             return Description(self._table[[self._rows[name] for name in images.names]].cpu(), [])
         encoder = Encoder(model, images.input_spec(model, self.size), "auto")
-        pixels = images.batches(encoder.spec, encoder.batch_size, progress=progress)
-        description = encoder.describe(pixels, len(images), progress)
+        description = encoder.describe_set(images, progress, decoding=progress)
         self.model_on(torch.device("cpu"))  # which leaves the card to the training
         return description
 
